@@ -1,0 +1,31 @@
+/* Element types. */
+#ifndef MEGAWEAVE_DTYPE_H
+#define MEGAWEAVE_DTYPE_H
+
+#include <stddef.h>
+
+#include "megaweave/status.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum mw_dtype {
+    MW_FLOAT32 = 0,
+    MW_BFLOAT16 = 1,
+    MW_FLOAT16 = 2,
+    MW_INT32 = 3,
+    MW_INT64 = 4,
+    MW_BYTE = 5
+} mw_dtype;
+
+/* Bytes of one element, or 0 if `dtype` is none of the above. */
+MW_API size_t mw_dtype_size(mw_dtype dtype);
+
+/* A constant name, such as "bfloat16". */
+MW_API const char *mw_dtype_name(mw_dtype dtype);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,38 @@
+/* Who runs a launch: how many workers, and on whose threads. */
+#ifndef MEGAWEAVE_LAUNCH_H
+#define MEGAWEAVE_LAUNCH_H
+
+#include <stddef.h>
+
+#include "megaweave/status.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Threads that the host program lends. `run` calls `work(argument)` on the calling thread and on up
+ * to `count - 1` others, and returns when all of these calls have returned. Fewer threads than
+ * `count` are fine. */
+typedef struct mw_team {
+    void (*run)(void *context, int count, void (*work)(void *), void *argument);
+    void *context;
+} mw_team;
+
+/* A null pointer to this struct means all defaults. */
+typedef struct mw_launch_options {
+    size_t size;  /* sizeof(mw_launch_options) */
+    int workers;  /* 0: mw_default_workers(). */
+    mw_team team; /* A null `run`: the library's own pool, which sleeps when idle. */
+    mw_cancel cancel;
+} mw_launch_options;
+
+/* A `run` for an OpenMP team. Its context is the address of that runtime's GOMP_parallel. */
+MW_API void mw_team_run_openmp(void *context, int count, void (*work)(void *), void *argument);
+
+/* The cores that this process may use, by its affinity mask and its cgroup's quota. Thread-safe. */
+MW_API int mw_default_workers(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

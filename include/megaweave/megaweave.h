@@ -1,0 +1,17 @@
+/* All of Megaweave's C interface.
+ *
+ * Handles are opaque. Option structs begin with their own size and grow only at the end, and a
+ * field that is zero takes its default. */
+#ifndef MEGAWEAVE_MEGAWEAVE_H
+#define MEGAWEAVE_MEGAWEAVE_H
+
+#include "megaweave/activation.h"
+#include "megaweave/dtype.h"
+#include "megaweave/launch.h"
+#include "megaweave/moe.h"
+#include "megaweave/shmem.h"
+#include "megaweave/status.h"
+#include "megaweave/version.h"
+#include "megaweave/workspace.h"
+
+#endif

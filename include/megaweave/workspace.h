@@ -1,0 +1,51 @@
+/* The memory and the ranks that operators run with. The layers of a model share one workspace.
+ *
+ * A workspace grows by itself, and below its high-water mark a pass allocates nothing. It is
+ * thread-safe: calls on it and on its operators take turns. With a group, all ranks must make the
+ * same collective calls in the same order. */
+#ifndef MEGAWEAVE_WORKSPACE_H
+#define MEGAWEAVE_WORKSPACE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "megaweave/launch.h"
+#include "megaweave/shmem.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct mw_workspace mw_workspace;
+
+typedef struct mw_workspace_stats {
+    size_t size;           /* sizeof(mw_workspace_stats), set by the caller */
+    int64_t launches;      /* Those that stopped for lack of room included. */
+    int64_t growths;       /* Times that a buffer was allocated or enlarged. */
+    int64_t private_bytes; /* Buffers and the workers' scratch. */
+    int64_t symmetric_bytes;
+    int64_t saved_bytes; /* Values saved for backward passes, in use or pooled. */
+    int64_t sent_bytes;  /* What tasks have put to other ranks. */
+} mw_workspace_stats;
+
+/* Not collective. `group` is null for one rank; otherwise it must stay open while the workspace is
+ * used. */
+MW_API mw_status mw_workspace_create(mw_shmem *group, mw_workspace **workspace);
+
+/* Not collective, so symmetric buffers stay allocated until the group closes: trim first to get
+ * them back earlier. Operators and saved values may be destroyed before or after it. Takes null. */
+MW_API void mw_workspace_destroy(mw_workspace *workspace);
+
+/* Collective. Gives back all memory that is not in use. */
+MW_API mw_status mw_workspace_trim(mw_workspace *workspace);
+
+/* Stands in for a collective call that this rank cannot make, for example because a binding found
+ * a bad argument. The other ranks' calls fail with `reason`, and the next call works. */
+MW_API mw_status mw_workspace_refuse(mw_workspace *workspace, const char *reason);
+
+MW_API mw_status mw_workspace_query(mw_workspace *workspace, mw_workspace_stats *stats);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,44 @@
+/* Passing failures on. */
+#ifndef MW_BASE_ERROR_H
+#define MW_BASE_ERROR_H
+
+#include <stddef.h>
+
+#include "megaweave/status.h"
+
+enum {
+    MW_MESSAGE_BYTES = 768
+};
+
+/* Returns from the calling function if `call` fails. */
+#define MW_TRY(call)                                                                               \
+    do {                                                                                           \
+        mw_status mw_try_status = (call);                                                          \
+        if (mw_try_status != MW_OK)                                                                \
+            return mw_try_status;                                                                  \
+    } while (0)
+
+/* A failure that outlives the thread's next call, or crosses to another thread. */
+typedef struct mw_failure {
+    mw_status status;
+    char message[MW_MESSAGE_BYTES];
+} mw_failure;
+
+/* Keeps `status` with this thread's message. */
+void mw_failure_keep(mw_failure *failure, mw_status status);
+
+/* Makes a kept failure this thread's last error, and returns its status. */
+mw_status mw_failure_raise(const mw_failure *failure);
+
+/* Fails with "<what>: <errno's text>", as MW_ERROR_MEMORY for ENOMEM and else MW_ERROR_SYSTEM. */
+mw_status mw_fail_errno(const char *what);
+
+/* Copies a caller's struct, which begins with its own size, into this build's `copy` of `bytes`.
+ * Fields that the caller lacks are zero, and a null struct is all zero. Fails if the size is unset,
+ * or if a field that this build lacks is set. */
+mw_status mw_struct_read(const char *type, const void *given, size_t bytes, void *copy);
+
+/* The other way: fills as much of a caller's struct as both know, and keeps its size. */
+mw_status mw_struct_write(const char *type, const void *ours, size_t bytes, void *given);
+
+#endif

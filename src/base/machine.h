@@ -1,0 +1,14 @@
+/* What the machine and the process's cgroups allow. */
+#ifndef MW_BASE_MACHINE_H
+#define MW_BASE_MACHINE_H
+
+#include <stdint.h>
+
+/* Cores in the affinity mask, capped by the CPU quota. At least 1. */
+int mw_machine_cores(void);
+
+/* Bytes that can still be touched without being killed for it: what is available, swap included,
+ * capped by the memory limit. */
+int64_t mw_machine_free_bytes(void);
+
+#endif

@@ -1,0 +1,24 @@
+/* Large private buffers that only grow, on huge pages where the system gives them. */
+#ifndef MW_BASE_PAGES_H
+#define MW_BASE_PAGES_H
+
+#include <stdint.h>
+
+#include "megaweave/status.h"
+
+/* All zero when empty. */
+typedef struct mw_pages {
+    void *data;
+    int64_t bytes;
+} mw_pages;
+
+/* Makes room for at least `bytes`. Growing drops the contents, and a failure leaves the buffer
+ * empty. `what` names it in the error. */
+mw_status mw_pages_reserve(mw_pages *pages, int64_t bytes, const char *what);
+
+void mw_pages_release(mw_pages *pages);
+
+/* Fails with MW_ERROR_MEMORY if `bytes` overflowed, or if touching them would exhaust memory. */
+mw_status mw_memory_check(int64_t bytes, const char *what);
+
+#endif

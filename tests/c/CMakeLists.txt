@@ -1,0 +1,15 @@
+find_library(CMOCKA_LIBRARY cmocka REQUIRED)
+find_path(CMOCKA_INCLUDE cmocka.h REQUIRED)
+
+# One cmocka program. It links the static library, so it may call internal functions.
+function(mw_test name)
+  add_executable(test_${name} ${ARGN})
+  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests/c ${CMOCKA_INCLUDE})
+  target_link_libraries(test_${name} PRIVATE megaweave_static ${CMOCKA_LIBRARY})
+  add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900)
+endfunction()
+
+foreach(layer ${MW_LAYERS})
+  add_subdirectory(${layer})
+endforeach()
