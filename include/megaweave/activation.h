@@ -20,7 +20,9 @@ typedef enum mw_activation_kind {
 
 typedef struct mw_activation {
     mw_activation_kind kind;
-    float limit;    /* 0: no clamp. MW_SWIGLU_SOFTCAP needs one; MW_GEGLU and MW_RELU2 take none. */
+    /* 0: 7 for MW_GPT_OSS, and else infinity, which is no clamp. MW_SWIGLU_SOFTCAP needs a finite
+     * one; MW_GEGLU and MW_RELU2 take none. */
+    float limit;
     float alpha;    /* MW_GPT_OSS only. 0: 1.702. */
     float up_limit; /* MW_SWIGLU_SOFTCAP only. 0: the same as `limit`. */
 } mw_activation;
