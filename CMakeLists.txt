@@ -8,7 +8,7 @@ option(MW_BENCH "Build the benchmarks" OFF)
 option(MW_WERROR "Treat warnings as errors" OFF)
 set(MW_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
-if(NOT CMAKE_BUILD_TYPE)
+if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
 endif()
 set(CMAKE_C_STANDARD 11)
@@ -17,6 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 find_package(Threads REQUIRED)
+include(GNUInstallDirs)
 
 # Contraction is off because a compiler could fuse a loop's body and not its tail, and the bits of a
 # result would then depend on where a tile ends.
@@ -36,6 +37,14 @@ set_target_properties(megaweave PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 
 set_target_properties(megaweave_static PROPERTIES OUTPUT_NAME megaweave)
 target_link_libraries(megaweave PRIVATE ${MW_SYSTEM_LIBRARIES})
 target_link_libraries(megaweave_static PUBLIC ${MW_SYSTEM_LIBRARIES})
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+target_link_options(megaweave PRIVATE "LINKER:--version-script=${exports}")
+set_target_properties(megaweave PROPERTIES LINK_DEPENDS ${exports})
+# A project that adds this one as a subdirectory uses the same names as one that finds it installed.
+foreach(library megaweave megaweave_static)
+  add_library(megaweave::${library} ALIAS ${library})
+  target_include_directories(${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+endforeach()
 
 # A layer of src/ is compiled once, as the target mw_<name>, for both libraries.
 function(mw_layer name)
@@ -50,6 +59,8 @@ foreach(layer ${MW_LAYERS})
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(tools)
+include(cmake/install.cmake)
+include(cmake/python.cmake)
 
 if(MW_TESTS)
   enable_testing()

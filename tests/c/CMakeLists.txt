@@ -10,6 +10,13 @@ function(mw_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
 endfunction()
 
+# Stands in for a test that cannot be built here, so that its absence is seen. CI accepts it only if
+# the reason begins with "machine:".
+function(mw_skipped_test name reason)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION ".")
+endfunction()
+
 foreach(layer ${MW_LAYERS})
   add_subdirectory(${layer})
 endforeach()

@@ -1,0 +1,40 @@
+"""A megakernel runtime for expert-parallel Mixture-of-Experts layers.
+
+Importing this package imports neither torch nor the native library: each is loaded at first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from megaweave._errors import Error as Error
+    from megaweave._errors import NativeComponentUnavailableError as NativeComponentUnavailableError
+    from megaweave.experts import MegaMoeExperts as MegaMoeExperts
+
+_EXPORTS = {
+    "Error": "megaweave._errors",
+    "MegaMoeExperts": "megaweave.experts",
+    "NativeComponentUnavailableError": "megaweave._errors",
+}
+
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        module = importlib.import_module(_EXPORTS[name])
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError(
+            f"megaweave.{name} needs PyTorch: install megaweave with its extra [torch]",
+            name="torch",
+        ) from error
+    value = globals()[name] = getattr(module, name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_EXPORTS})
