@@ -17,6 +17,7 @@ function(mw_skipped_test name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION ".")
 endfunction()
 
+add_subdirectory(support)
 foreach(layer ${MW_LAYERS})
   add_subdirectory(${layer})
 endforeach()
