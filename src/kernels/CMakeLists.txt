@@ -1,0 +1,14 @@
+# Only a set's own file is compiled with its instructions, so one build runs on every CPU of the
+# architecture.
+set(sets sets/generic.c)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  list(APPEND sets sets/avx2.c sets/avx512.c)
+  set_source_files_properties(sets/avx2.c PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(sets/avx512.c PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma;-mf16c")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  list(APPEND sets sets/neon.c)
+endif()
+mw_layer(kernels SOURCES choose.c ${sets})
+
+# Tracking every variable through the unrolled tiles would take most of the compile time.
+target_compile_options(mw_kernels PRIVATE $<$<CONFIG:RelWithDebInfo>:-g1>)

@@ -1,0 +1,59 @@
+/* The elementary functions under the activations. Each keeps its relative accuracy for tiny and
+ * for huge arguments, and passes a NaN on. */
+#ifndef MW_KERNELS_BODY_FUNCTIONS_H
+#define MW_KERNELS_BODY_FUNCTIONS_H
+
+#include "kernels/body/vector.h"
+
+/* A function's value and derivative. */
+typedef struct curve {
+    vec value;
+    vec slope;
+} curve;
+
+/* exp(x) = scale * (1 + excess). */
+typedef struct exponential {
+    vec scale;
+    vec excess;
+} exponential;
+
+/* For x <= 0. What would be a denormal is zero. */
+INLINE exponential exp_of_negative(vec x)
+{
+    const float rounder = 0x1.8p23F + 127; /* Leaves the biased exponent in the low bits. */
+    const float ln2_high = 0x1.62e4p-1F;   /* Short enough for exact products. */
+    const float ln2_low = 0x1.7f7d1cp-20F;
+    x = vec_select(x < -88.0F, vec_splat(-88.0F), x);
+    vec shifted = x * 1.44269504F + rounder;
+    vec n = shifted - rounder;
+    vec r = x - n * ln2_high - n * ln2_low;
+    /* Taylor's series, for |r| <= ln(2) / 2. */
+    vec r2 = r * r;
+    vec tail = (1.0F / 24 + r * (1.0F / 120)) + r2 * (1.0F / 720 + r * (1.0F / 5040));
+    vec excess = r + r2 * ((0.5F + r * (1.0F / 6)) + r2 * tail);
+    return (exponential){(vec)((vbits)shifted << 23), excess};
+}
+
+INLINE curve logistic(vec x)
+{
+    exponential parts = exp_of_negative(-vec_abs(x));
+    vec e = parts.scale + parts.scale * parts.excess;
+    vec larger = 1.0F / (1.0F + e);
+    vec smaller = e * larger;
+    return (curve){vec_select(x < 0.0F, smaller, larger), smaller * larger};
+}
+
+/* limit * tanh(x / limit) */
+INLINE curve soft_cap(vec x, float limit)
+{
+    vec ratio = vec_abs(x) / limit;
+    exponential parts = exp_of_negative(-2.0F * ratio);
+    vec e = parts.scale + parts.scale * parts.excess;
+    vec one_less_e = (1.0F - parts.scale) - parts.scale * parts.excess;
+    vec inverse = 1.0F / (1.0F + e);
+    vec value = (vec)((vbits)(limit * (one_less_e * inverse)) | ((vbits)x & 0x80000000));
+    /* Under a huge limit the ratio may underflow. */
+    return (curve){vec_select(ratio < 0x1p-13F, x, value), 4.0F * e * inverse * inverse};
+}
+
+#endif

@@ -1,0 +1,129 @@
+/* Loads and stores of any float dtype, two vectors at a time.
+ *
+ * A pair is in plain order, or in a dtype's own order: the one that the dtype widens to most
+ * cheaply. For bfloat16 that is the even elements and then the odd ones; for the others it is the
+ * plain one. Products bring the small operand into the order of the large one. */
+#ifndef MW_KERNELS_BODY_PAIR_H
+#define MW_KERNELS_BODY_PAIR_H
+
+#include "base/sizes.h"
+#include "kernels/body/vector.h"
+#include "kernels/kernels.h"
+
+#define PAIR ((int64_t)2 * LANES)
+#define FLOAT_DTYPES 3
+
+typedef struct pair {
+    vec half[2];
+} pair;
+
+INLINE const char *element_at(const void *first, mw_dtype dtype, int64_t index)
+{
+    return (const char *)first + index * mw_float_size(dtype);
+}
+
+INLINE char *place_at(void *first, mw_dtype dtype, int64_t index)
+{
+    return (char *)first + index * mw_float_size(dtype);
+}
+
+INLINE const char *row_at(const mw_rows *rows, int64_t row)
+{
+    return rows->table ? element_at(rows->table[row], rows->dtype, rows->first)
+                       : element_at(rows->base, rows->dtype, row * rows->stride + rows->first);
+}
+
+INLINE pair pair_unzip(pair p)
+{
+    return (pair){{vec_evens(p.half[0], p.half[1]), vec_odds(p.half[0], p.half[1])}};
+}
+
+INLINE pair pair_zip(pair p)
+{
+    return (pair){{vec_zip_low(p.half[0], p.half[1]), vec_zip_high(p.half[0], p.half[1])}};
+}
+
+INLINE pair pair_add(pair a, pair b)
+{
+    return (pair){{a.half[0] + b.half[0], a.half[1] + b.half[1]}};
+}
+
+/* From one dtype's own order to another's. */
+INLINE pair pair_reorder(pair p, mw_dtype from, mw_dtype to)
+{
+    if ((from == MW_BFLOAT16) == (to == MW_BFLOAT16))
+        return p;
+    return to == MW_BFLOAT16 ? pair_unzip(p) : pair_zip(p);
+}
+
+INLINE vec half_load_own(const char *from, mw_dtype dtype, int half)
+{
+    if (dtype == MW_BFLOAT16)
+        return half ? vec_load_odd_bf16(from) : vec_load_even_bf16(from);
+    from = element_at(from, dtype, half ? LANES : 0);
+    return dtype == MW_FLOAT16 ? vec_load_f16(from) : vec_load(from);
+}
+
+INLINE pair pair_load_own(const char *from, mw_dtype dtype)
+{
+    return (pair){{half_load_own(from, dtype, 0), half_load_own(from, dtype, 1)}};
+}
+
+/* Leaves the nearest bfloat16 in the high half of each lane. A NaN must be quiet, as every result
+ * of arithmetic is: it is only cut short. */
+INLINE vbits round_to_bf16(vec v)
+{
+    return (vbits)v + ((0x7fff + ((vbits)v >> 16 & 1)) & (vbits)vec_is_number(v));
+}
+
+INLINE void pair_store_own(char *to, mw_dtype dtype, pair p)
+{
+    if (dtype == MW_BFLOAT16) {
+        vbits both = round_to_bf16(p.half[0]) >> 16 | (round_to_bf16(p.half[1]) & 0xffff0000);
+        vec_store(to, (vec)both);
+    } else if (dtype == MW_FLOAT16) {
+        vec_store_f16(to, p.half[0]);
+        vec_store_f16(place_at(to, dtype, LANES), p.half[1]);
+    } else {
+        vec_store(to, p.half[0]);
+        vec_store(place_at(to, dtype, LANES), p.half[1]);
+    }
+}
+
+static __attribute__((noinline)) pair pair_load_few(const char *from, mw_dtype dtype, int64_t count)
+{
+    char padded[sizeof(pair)] = {0};
+    memcpy(padded, from, (size_t)(count * mw_float_size(dtype)));
+    return pair_load_own(padded, dtype);
+}
+
+static __attribute__((noinline)) void pair_store_few(char *to, mw_dtype dtype, int64_t count,
+                                                     pair p)
+{
+    char padded[sizeof(pair)];
+    pair_store_own(padded, dtype, p);
+    memcpy(to, padded, (size_t)(count * mw_float_size(dtype)));
+}
+
+/* Elements from `index` on, of a row of `count`, in the own order of `order`. Those beyond the row
+ * read as zero, so a tail goes through the same arithmetic as the rest. */
+INLINE pair pair_load(const void *row, mw_dtype dtype, int64_t index, int64_t count, mw_dtype order)
+{
+    const char *from = element_at(row, dtype, index);
+    if (__builtin_expect(count - index < PAIR, 0))
+        return pair_reorder(pair_load_few(from, dtype, count - index), dtype, order);
+    return pair_reorder(pair_load_own(from, dtype), dtype, order);
+}
+
+INLINE void pair_store(void *row, mw_dtype dtype, int64_t index, int64_t count, mw_dtype order,
+                       pair p)
+{
+    char *to = place_at(row, dtype, index);
+    p = pair_reorder(p, order, dtype);
+    if (__builtin_expect(count - index < PAIR, 0))
+        pair_store_few(to, dtype, count - index, p);
+    else
+        pair_store_own(to, dtype, p);
+}
+
+#endif

@@ -1,0 +1,58 @@
+/* The whole body, and the table of the set that includes it. */
+#ifndef MW_KERNELS_BODY_TABLE_H
+#define MW_KERNELS_BODY_TABLE_H
+
+#include "kernels/body/activation.h"
+#include "kernels/body/broadcast.h"
+#include "kernels/body/dot.h"
+#include "kernels/body/outer.h"
+#include "kernels/body/rows.h"
+#include "kernels/sets.h"
+
+typedef union any_scratch {
+    _Alignas(MW_CACHE_LINE) dot_scratch dot;
+    broadcast_scratch broadcast;
+    outer_scratch outer;
+} any_scratch;
+
+_Static_assert(BROADCAST_DEPTH % DOT_STEP == 0, "packed_bytes pads for both forms");
+
+static size_t packed_bytes(int64_t rows, int64_t depth)
+{
+    return (size_t)mw_times(mw_times(rows, mw_round_up(depth, BROADCAST_DEPTH)), sizeof(float));
+}
+
+static void pack(const mw_product *product, const mw_rows *in, void *packed)
+{
+    if (product->form == MW_FORM_DOT)
+        dot_pack(product, in, packed);
+    else
+        broadcast_pack(product, in, packed);
+}
+
+static void multiply(const mw_product *product, const void *packed, void *scratch)
+{
+    if (product->form == MW_FORM_DOT)
+        dot_multiply(product, packed, scratch);
+    else
+        broadcast_multiply(product, packed, scratch);
+    if (product->bias)
+        add_bias(product);
+}
+
+const mw_kernels SET_TABLE = {
+    .name = SET_NAME,
+    .column_grain = 32,
+    .packed_bytes = packed_bytes,
+    .scratch_bytes = sizeof(any_scratch),
+    .pack = pack,
+    .multiply = multiply,
+    .outer = outer_product,
+    .activate = activate,
+    .activate_backward = activate_backward,
+    .sum_rows = sum_rows,
+    .dot = dot_rows,
+    .convert = convert,
+};
+
+#endif

@@ -1,0 +1,41 @@
+/* The kernels' block sizes. Those marked "bits" fix the order of a sum; the others only affect
+ * speed. */
+#ifndef MW_KERNELS_BODY_TUNING_H
+#define MW_KERNELS_BODY_TUNING_H
+
+/* Bits. Depth that a dot tile sums before it folds its lanes. Raising it folds less often, but a
+ * group of inputs must stay in L1 beside the passing weights. */
+#define DOT_DEPTH ((int64_t)1024)
+
+/* Weights that all groups of inputs pass over. Raising it reloads the inputs less often, but this
+ * block and the next must fit in L2. */
+#define DOT_BLOCK_BYTES ((int64_t)96 << 10)
+#define DOT_BLOCK_MIN_TILES ((int64_t)8)
+#define DOT_BLOCK_MAX_TILES ((int64_t)32)
+
+/* How far a single group of inputs prefetches. Raising it hides more latency, but wastes more
+ * bandwidth beyond the end of a matrix. */
+#define DOT_STREAM_BYTES ((int64_t)4 << 10)
+
+/* Weight rows that the broadcast form reads side by side, with several groups of inputs and with
+ * one. Raising them parks the sums less often, but memory serves few streams better than many. */
+#define BROADCAST_DEPTH ((int64_t)32)
+#define BROADCAST_STREAMS ((int64_t)8)
+
+/* Parked sums of the broadcast form. Raising it reads longer runs of each weight row, but crowds
+ * the weights out of L2. */
+#define BROADCAST_SUMS_BYTES ((int64_t)256 << 10)
+#define BROADCAST_MAX_ROWS ((int64_t)256)
+
+/* Bits. Terms of an outer product that are summed in fp32; such chunks are then summed in fp64.
+ * Raising it costs accuracy and narrows the panel. */
+#define OUTER_TERMS ((int64_t)256)
+
+/* The packed right operand. Raising it writes longer runs of each output row, but it must stay in
+ * L2. */
+#define OUTER_PANEL_BYTES ((int64_t)256 << 10)
+
+/* Output rows that share a packed panel. Raising it packs less often, and costs scratch. */
+#define OUTER_ROWS ((int64_t)528)
+
+#endif

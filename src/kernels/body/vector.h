@@ -1,0 +1,130 @@
+/* The vector layer under the kernels' one body. A file of sets/ defines these, includes this
+ * header, defines the six functions that are only declared here, and includes table.h:
+ *
+ *     SET_NAME, SET_TABLE     the table's name and symbol
+ *     LANES                   floats in a vector: 4, 8 or 16
+ *     DOT_ROWS, DOT_COLUMNS   the register tile of dot.h: 4 or 6, by at most 4
+ *     STRIP_ROWS              the rows of the register tile of strip.h: 4, 6 or 8 */
+#ifndef MW_KERNELS_BODY_VECTOR_H
+#define MW_KERNELS_BODY_VECTOR_H
+
+#include <stdint.h>
+#include <string.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The kernels need a little-endian CPU."
+#endif
+
+/* Constant arguments of an INLINE function specialise it, and its UNROLLED loops then leave arrays
+ * of vectors in registers. */
+#define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
+typedef int32_t vmask __attribute__((vector_size(4 * LANES))); /* What a comparison yields. */
+typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef float quad __attribute__((vector_size(16)));
+
+/* a * b + sum, fused where the set can. */
+INLINE vec vec_fma(vec a, vec b, vec sum);
+
+/* Elements 0, 2, 4 ... and 1, 3, 5 ... of 2 * LANES. */
+INLINE vec vec_load_even_bf16(const void *from);
+INLINE vec vec_load_odd_bf16(const void *from);
+
+INLINE vec vec_load_f16(const void *from);
+INLINE void vec_store_f16(void *to, vec v);
+
+/* The sum of each vector's lanes, all four in the same order. */
+INLINE quad vec_totals(vec a, vec b, vec c, vec d);
+
+#define FOUR_LANES(f, i) f(i), f((i) + 1), f((i) + 2), f((i) + 3)
+#if LANES == 4
+#define EACH_LANE(f) FOUR_LANES(f, 0)
+#elif LANES == 8
+#define EACH_LANE(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4)
+#else
+#define EACH_LANE(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4), FOUR_LANES(f, 8), FOUR_LANES(f, 12)
+#endif
+
+/* Lane i of the result is lane source(i) of a and b laid end to end. */
+#ifdef __clang__
+#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#else
+#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (vmask){EACH_LANE(source)})
+#endif
+#define LANE_EVEN(i) (2 * (i))
+#define LANE_ODD(i) (2 * (i) + 1)
+#define LANE_ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
+#define LANE_ZIP_HIGH(i) (LANE_ZIP_LOW(i) + LANES / 2)
+
+INLINE vec vec_evens(vec a, vec b)
+{
+    return SHUFFLE(a, b, LANE_EVEN);
+}
+
+INLINE vec vec_odds(vec a, vec b)
+{
+    return SHUFFLE(a, b, LANE_ODD);
+}
+
+INLINE vec vec_zip_low(vec evens, vec odds)
+{
+    return SHUFFLE(evens, odds, LANE_ZIP_LOW);
+}
+
+INLINE vec vec_zip_high(vec evens, vec odds)
+{
+    return SHUFFLE(evens, odds, LANE_ZIP_HIGH);
+}
+
+INLINE vec vec_load(const void *from)
+{
+    return *(const loose_vec *)from;
+}
+
+INLINE void vec_store(void *to, vec v)
+{
+    *(loose_vec *)to = v;
+}
+
+INLINE vec vec_splat(float value)
+{
+#define LANE_VALUE(i) value
+    return (vec){EACH_LANE(LANE_VALUE)};
+#undef LANE_VALUE
+}
+
+INLINE vec vec_select(vmask where, vec yes, vec no)
+{
+    return (vec)(((vmask)yes & where) | ((vmask)no & ~where));
+}
+
+INLINE vec vec_abs(vec v)
+{
+    return (vec)((vbits)v & 0x7fffffff);
+}
+
+INLINE vmask vec_is_number(vec v)
+{
+    return v == v; // NOLINT(misc-redundant-expression): false for a NaN
+}
+
+INLINE float vec_total(vec v)
+{
+    return vec_totals(v, v, v, v)[0];
+}
+
+/* Asks for a line that is needed a while from now. The address is a number because it may lie
+ * outside every object, which a prefetch does not mind. */
+INLINE void prefetch(uintptr_t address)
+{
+    __builtin_prefetch((const void *)address, 0, 2);
+}
+
+#endif
