@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 file(STRINGS include/megaweave/version.h version REGEX "define MW_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(megaweave VERSION ${version} LANGUAGES C)
@@ -59,6 +59,7 @@ foreach(layer ${MW_LAYERS})
   add_subdirectory(src/${layer})
 endforeach()
 add_subdirectory(tools)
+add_subdirectory(examples)
 include(cmake/install.cmake)
 include(cmake/python.cmake)
 

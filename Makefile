@@ -1,25 +1,93 @@
-# docs/install.md describes the targets.
+# Each target installs what it needs. docs/install.md describes them.
 
 BUILD ?= build/main
 JOBS ?= $(shell nproc)
 VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/megaweave/venv
 PYTHON = $(VENV)/bin/python
+CLANG = -DCMAKE_C_COMPILER=clang-14
+
+# Usage: $(call set_up_python,GROUP). A Python that the caller names is taken as it is.
+ifeq ($(origin PYTHON),file)
+set_up_python = @scripts/install-system python && scripts/install-python "$(VENV)" $(1)
+endif
 
 # Usage: $(call configure,FOLDER,OPTIONS). A folder keeps the options that it has been given.
-configure = cmake -S . -B $(1) -G Ninja --log-level=WARNING \
-	$(if $(shell command -v ccache),-DCMAKE_C_COMPILER_LAUNCHER=ccache) $(2) $(CMAKE_FLAGS)
+configure = @cmake -S . -B $(1) -G Ninja --log-level=WARNING $(2) $(CMAKE_FLAGS) \
+	-DCMAKE_C_COMPILER_LAUNCHER="$$(command -v ccache)" >/dev/null
 
-.PHONY: native lint format
+# Usage: $(call build,FOLDER,OPTIONS,TARGETS)
+define build
+$(call configure,$(1),$(2))
+cmake --build $(1) -j $(JOBS) --target $(3)
+endef
 
-native:
-	$(call configure,$(BUILD))
-	cmake --build $(BUILD) -j $(JOBS) --target all native
-	cmake --install $(BUILD) --component python --prefix python
+# Usage: $(call ctest,FOLDER). The report holds all that a test printed, and so each skip's reason.
+define ctest
+$(CTEST_PREFIX) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error \
+	--output-junit report.xml --test-output-size-passed 100000000 $(CTEST_ARGS)
+@python3 scripts/check_skips.py $(1)/report.xml
+endef
 
-lint:
-	@$(call configure,build/lint,-DMW_TESTS=ON -DMW_BENCH=ON -DCMAKE_C_COMPILER=clang) >/dev/null
-	@scripts/lint build/lint $(PYTHON) $(FILES)
+.PHONY: run native test test-c test-python test-asan test-tsan check-clang lint format bench clean
+.PHONY: tools-build tools-test tools-lint
+# Targets share a build folder, and Ninja already uses all cores.
+.NOTPARALLEL:
 
-format:
-	git ls-files -co --exclude-standard -- $(FILES) | grep '\.[ch]$$' | xargs -r clang-format-14 -i
-	git ls-files -co --exclude-standard -- $(FILES) | grep '\.py$$' | xargs -r $(PYTHON) -m ruff format
+tools-build:
+	@scripts/install-system build
+
+tools-test:
+	@scripts/install-system build python test
+
+tools-lint: tools-test
+	@scripts/install-system lint
+	$(call set_up_python,lint)
+
+run: tools-build
+	$(call build,$(BUILD),,mwrun moe_layer)
+	$(BUILD)/bin/mwrun -n 2 $(BUILD)/bin/moe_layer $(ARGS)
+
+native: tools-build
+	$(call build,$(BUILD),,all native)
+	@cmake --install $(BUILD) --component python --prefix python >/dev/null
+
+test: test-c test-python
+
+test-c: tools-test
+	$(call build,$(BUILD),-DMW_TESTS=ON,all)
+	$(call ctest,$(BUILD))
+
+test-python: tools-test native
+	$(call set_up_python,test)
+	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest $(ARGS)
+
+test-asan: tools-test
+	$(call build,build/asan,-DMW_TESTS=ON -DMW_SANITIZE=$(ASAN),all)
+	$(call ctest,build/asan)
+test-asan: ASAN = address,undefined
+
+# ThreadSanitizer's address map does not allow for as much randomisation as recent kernels apply.
+test-tsan: CTEST_PREFIX = setarch -R
+test-tsan: tools-test
+	$(call build,build/tsan,-DMW_TESTS=ON -DMW_SANITIZE=thread,all)
+	$(call ctest,build/tsan)
+
+check-clang: tools-lint
+	$(call build,build/clang,$(CLANG) -DMW_TESTS=ON -DMW_BENCH=ON -DMW_WERROR=ON,all)
+
+lint: tools-lint
+	$(call configure,build/clang,$(CLANG) -DMW_TESTS=ON -DMW_BENCH=ON)
+	@scripts/lint build/clang "$(PYTHON)" $(FILES)
+
+format: tools-lint
+	@git ls-files -co --exclude-standard -- $(FILES) | grep '\.[ch]$$' | xargs -r clang-format-14 -i
+	@git ls-files -co --exclude-standard -- $(FILES) | grep '\.py$$' | xargs -r "$(PYTHON)" -m ruff format
+
+bench: native
+	@scripts/install-system bench
+	$(call set_up_python,bench)
+	$(call build,$(BUILD),-DMW_BENCH=ON,all)
+	PYTHONPATH="$(CURDIR)/python" "$(PYTHON)" bench/run.py --build $(BUILD) $(ARGS)
+
+clean:
+	rm -rf build python/megaweave/_native

@@ -1,0 +1,36 @@
+"""The `megaweave` command.
+
+Each subcommand is a module here whose docstring is its help, with `add_arguments(parser)` and
+`run(arguments)`, which returns the exit status. All are imported for any command, so they import
+what is slow inside `run`.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from megaweave._errors import Error
+from megaweave.cli import info
+
+__all__ = ["main"]
+
+_COMMANDS = {"info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 for a failed job or check. Wrong usage exits with 2."""
+    parser = argparse.ArgumentParser(
+        prog="megaweave", description="Tools of the Megaweave runtime.", allow_abbrev=False
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        about = module.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        module.add_arguments(command)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = _COMMANDS[arguments.command].run(arguments)
+    except (Error, ValueError, OSError) as error:
+        print(f"megaweave {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    return status

@@ -1,0 +1,111 @@
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/bell.h"
+#include "base/clock.h"
+#include "support/check.h"
+
+enum {
+    TURNS = 300
+};
+
+/* Two players, who count the even and the odd turns. */
+typedef struct game {
+    mw_bell bell;
+    _Atomic int turn;
+    int counted; /* Plain, so that ThreadSanitizer checks the order. */
+} game;
+
+static void play(game *g, int player)
+{
+    for (int turn = player; turn < TURNS; turn += 2) {
+        mw_waiter waiter = mw_waiter_begin(&g->bell);
+        while (atomic_load(&g->turn) != turn)
+            mw_waiter_pause(&waiter);
+        mw_waiter_end(&waiter);
+        /* Now and then, hold the turn until the other player has gone to sleep. */
+        while (turn % 25 == 0 && !atomic_load(&g->bell.sleepers))
+            sched_yield();
+        g->counted++;
+        atomic_store(&g->turn, turn + 1);
+        mw_bell_ring(&g->bell);
+    }
+}
+
+static void *play_odd(void *g)
+{
+    play(g, 1);
+    return NULL;
+}
+
+static void assert_played_out(game *g)
+{
+    assert_int_equal(g->counted, TURNS);
+    assert_int_equal(atomic_load(&g->bell.sleepers), 0);
+    assert_true(atomic_load(&g->bell.rings) >= TURNS / 25);
+}
+
+static void threads_take_turns(void **state)
+{
+    (void)state;
+    game g = {0};
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, play_odd, &g), 0);
+    play(&g, 0);
+    pthread_join(thread, NULL);
+    assert_played_out(&g);
+}
+
+static void processes_take_turns(void **state)
+{
+    (void)state;
+    game *g = mmap(NULL, sizeof *g, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    assert_ptr_not_equal(g, MAP_FAILED);
+    pid_t child = fork();
+    assert_true(child >= 0);
+    play(g, child == 0);
+    if (child == 0)
+        _exit(0);
+    assert_int_equal(waitpid(child, NULL, 0), child);
+    assert_played_out(g);
+    munmap(g, sizeof *g);
+}
+
+static void a_ring_without_sleepers_wakes_nobody(void **state)
+{
+    (void)state;
+    mw_bell bell = {0};
+    mw_bell_ring(&bell);
+    assert_int_equal(atomic_load(&bell.rings), 0);
+}
+
+static void a_long_wait_sleeps_between_ticks(void **state)
+{
+    (void)state;
+    mw_bell bell = {0};
+    mw_waiter waiter = mw_waiter_begin(&bell);
+    int64_t began = mw_now();
+    while (!mw_waiter_pause(&waiter))
+        continue;
+    int pauses = 0;
+    while (!mw_waiter_pause(&waiter))
+        pauses++;
+    mw_waiter_end(&waiter);
+    assert_true(mw_now() - began >= 2 * MW_TICK_NS);
+    assert_in_range(pauses, 0, 10);
+    assert_int_equal(atomic_load(&bell.sleepers), 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(threads_take_turns),
+        cmocka_unit_test(processes_take_turns),
+        cmocka_unit_test(a_ring_without_sleepers_wakes_nobody),
+        cmocka_unit_test(a_long_wait_sleeps_between_ticks),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

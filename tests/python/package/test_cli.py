@@ -1,0 +1,60 @@
+"""The `megaweave` command."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from commands import run
+
+import megaweave
+from megaweave import _loader
+
+MEGAWEAVE = (sys.executable, "-m", "megaweave")
+UNSET = {"MEGAWEAVE_ISA": None, "MEGAWEAVE_TRANSPORT": None, "MEGAWEAVE_SHMEM_LIBRARY": None}
+
+
+def info(*launcher, status=0, **environment):
+    """What `info` says, by topic."""
+    output = run(*launcher, *MEGAWEAVE, "info", status=status, **{**UNSET, **environment})
+    return dict(re.findall(r"(?m)^(\S.*?)  +(.*(?:\n .*)*)", output))
+
+
+def test_info_says_what_was_chosen_and_why():
+    topics = info()
+    assert str(_loader.native().variant.library.path) in topics["library"]
+    assert re.fullmatch(r"(generic|avx2|avx512|neon): the best .*", topics["instruction set"])
+    assert topics["workers"].startswith(f"{_loader.library().mw_default_workers()}: ")
+
+
+def test_info_follows_the_environment_and_the_affinity_mask():
+    topics = info("taskset", "-c", min(os.sched_getaffinity(0)), MEGAWEAVE_ISA="generic")
+    assert topics["instruction set"] == "generic: set by MEGAWEAVE_ISA"
+    assert topics["workers"].startswith("1: one for each core in the affinity mask")
+
+
+def test_info_names_a_bad_setting_and_shows_the_rest():
+    topics = info(status=1, MEGAWEAVE_ISA="abacus")
+    assert re.match(r"error: .*abacus", topics["instruction set"])
+    assert "workers" in topics
+
+
+def test_info_explains_a_damaged_installation(tmp_path):
+    shutil.copytree(Path(megaweave.__file__).parent, tmp_path / "megaweave")
+    library = tmp_path / "megaweave/_native/libmegaweave.so"
+    os.truncate(library, 5000)
+    output = run(*MEGAWEAVE, "info", status=1, PYTHONPATH=tmp_path)
+    assert output.startswith(f"megaweave info: [file_damaged] {library}")
+    assert "Reinstall" in output
+
+
+def test_info_does_not_import_torch():
+    script = "import sys, megaweave.cli as c; c.main(['info']); print('torch' in sys.modules)"
+    assert run(sys.executable, "-c", script).endswith("False")
+
+
+@pytest.mark.parametrize("arguments", [[], ["inf"], ["info", "more"], ["info", "--all"]])
+def test_wrong_usage(arguments):
+    assert run(*MEGAWEAVE, *arguments, status=2).startswith("usage: megaweave")
