@@ -15,11 +15,10 @@ typedef union any_scratch {
     outer_scratch outer;
 } any_scratch;
 
-_Static_assert(BROADCAST_DEPTH % DOT_STEP == 0, "packed_bytes pads for both forms");
-
 static size_t packed_bytes(int64_t rows, int64_t depth)
 {
-    return (size_t)mw_times(mw_times(rows, mw_round_up(depth, BROADCAST_DEPTH)), sizeof(float));
+    int64_t padded = mw_max(mw_round_up(depth, DOT_STEP), mw_round_up(depth, BROADCAST_DEPTH));
+    return (size_t)mw_times(mw_times(rows, padded), sizeof(float));
 }
 
 static void pack(const mw_product *product, const mw_rows *in, void *packed)
