@@ -1,0 +1,212 @@
+/* The inside of a group.
+ *
+ * Each rank owns a segment: its control block, then its mailbox, then its heap. Ranks on one host
+ * map each other's. Transports name a place by its offset in the heap; the mailbox lies below 0. */
+#ifndef MW_SHMEM_GROUP_H
+#define MW_SHMEM_GROUP_H
+
+#include <pthread.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "shmem/blocks.h"
+#include "shmem/id.h"
+#include "shmem/process.h"
+#include "shmem/step.h"
+
+enum {
+    /* The mailbox grows with the square of this. */
+    MW_MOST_RANKS = 4096,
+    /* Of every heap's start, and so the most that a block can ask for. */
+    MW_HEAP_ALIGNMENT = 2 << 20,
+    MW_CALL_BYTES = 24
+};
+
+typedef enum mw_presence {
+    MW_PRESENT,
+    MW_CLOSED,
+    MW_EXITED,
+    MW_DIED,
+    MW_UNREACHABLE /* Died, or its link did. */
+} mw_presence;
+
+typedef struct mw_control {
+    _Alignas(MW_CACHE_LINE) mw_bell bell;
+    /* 1 + the mapped rank whose verdict broke the group for this one. */
+    _Alignas(MW_CACHE_LINE) _Atomic int broken_by;
+    _Atomic int presence;
+    /* Written once, by its owner, before any broken_by points here. */
+    mw_failure verdict;
+} mw_control;
+
+/* A slot of the mailbox. A short note fits one cache line with its number. */
+typedef struct mw_note {
+    uint64_t number;
+    char call[MW_CALL_BYTES];
+    uint64_t refused; /* The payload is then the reason. */
+    char payload[];
+} mw_note;
+
+#define MW_NO_SIGNAL INT64_MIN
+
+/* Data, then a signal. Either may be missing. */
+typedef struct mw_put {
+    int64_t offset;
+    const void *source;
+    size_t bytes;
+    int64_t signal;
+    uint64_t value;
+    mw_signal_op op;
+} mw_put;
+
+/* How one peer is reached. Ranges are checked by the caller, and all calls are thread-safe. */
+typedef struct mw_transport {
+    const char *name;
+    mw_status (*put)(mw_shmem *group, int rank, const mw_put *put);
+    mw_status (*get)(mw_shmem *group, int rank, int64_t offset, void *target, size_t bytes);
+    /* Sends `bytes` of a note to the slot at `offset`, its number last. */
+    mw_status (*post)(mw_shmem *group, int rank, int64_t offset, const mw_note *note, size_t bytes);
+    /* Passes this rank's verdict on, without waiting. */
+    void (*tell)(mw_shmem *group, int rank);
+    /* Once a rank is no longer present, all that it sent is visible. */
+    mw_presence (*presence)(mw_shmem *group, int rank);
+} mw_transport;
+
+extern const mw_transport mw_local_transport;
+
+typedef struct mw_peer {
+    const mw_transport *transport;
+    /* These are null and -1 unless the peer's segment is mapped here. */
+    mw_control *control;
+    char *mailbox_end;
+    char *heap;
+    int lifeline;
+} mw_peer;
+
+typedef struct mw_heap {
+    int fd; /* This rank's segment. */
+    char *region;
+    int64_t region_bytes; /* Address space for all mapped segments. */
+    int64_t stride;
+    int64_t limit;
+    int64_t accessible; /* How far the heaps' pages may be touched. */
+    int sharers;        /* Ranks that draw on this host's memory. */
+    const char *limited_by;
+    mw_blocks blocks;
+} mw_heap;
+
+typedef enum mw_phase {
+    MW_PHASE_OPEN = 0x6d770001,
+    MW_PHASE_LEFT,
+    MW_PHASE_CLOSED
+} mw_phase;
+
+/* This struct outlives its group, so that a call after close is an error and not a crash. */
+struct mw_shmem {
+    _Atomic int phase;
+    unsigned epoch;
+    int rank;
+    int ranks;
+    mw_peer *peers;
+    mw_control *control;
+    struct mw_remote *remote; /* Null if all peers are mapped. */
+    bool vendor;              /* The heap is the vendor library's. */
+    double timeout;
+    mw_cancel cancel;
+    int64_t slot_bytes;
+    mw_heap heap;
+    int lifeline_held;
+    pthread_mutex_t verdict_lock;
+    pthread_mutex_t leave_lock;
+    struct mw_shmem *older;
+
+    /* Written at each step, so kept away from what puts read. */
+    _Alignas(MW_CACHE_LINE) uint64_t step;
+    mw_note *draft;
+    atomic_bool in_collective;
+};
+
+/* ---- open.c, group.c ---- */
+
+/* `vendor_allowed` is false for the library that stands in for a vendor's. */
+mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shmem_options *options,
+                        bool vendor_allowed, mw_shmem **group);
+
+/* Lists an open group, to be left at exit. */
+void mw_group_register(mw_shmem *group);
+
+/* Frees all but the struct. */
+void mw_group_release(mw_shmem *group);
+
+/* ---- health.c ---- */
+
+/* Fails unless the group is open in this process. It may be broken. */
+mw_status mw_group_check_open(const mw_shmem *group);
+
+/* Says why a group is not usable. */
+mw_status mw_group_complain(const mw_shmem *group);
+
+static inline mw_status mw_group_check(const mw_shmem *group)
+{
+    if (group && group->phase == MW_PHASE_OPEN && group->epoch == mw_process_epoch &&
+        !group->control->broken_by)
+        return MW_OK;
+    return mw_group_complain(group);
+}
+
+/* Breaks the group on this rank, with a verdict that came from another. */
+void mw_group_adopt_verdict(mw_shmem *group, const mw_failure *verdict);
+
+/* Tells all peers why the group is broken, if it is. */
+void mw_group_spread_verdict(mw_shmem *group);
+
+/* What a thread waits for. */
+typedef struct mw_awaited {
+    bool (*done)(void *context);
+    /* Whether the wait cannot end without `rank`. Null: any one rank could end it. */
+    bool (*needs)(void *context, int rank);
+    /* Writes a phrase such as "in barrier". */
+    void (*describe)(void *context, char *text, size_t capacity);
+    void *context;
+} mw_awaited;
+
+/* Sleeps on the group's bell until `done`. A failure breaks the group. */
+mw_status mw_group_await(mw_shmem *group, const mw_awaited *awaited);
+
+/* ---- step.c ---- */
+
+static inline int64_t mw_mailbox_bytes(const mw_shmem *group)
+{
+    return 2 * group->slot_bytes * group->ranks;
+}
+
+/* The offset of the slot for `rank`'s note of step `number`. */
+static inline int64_t mw_slot_offset(const mw_shmem *group, uint64_t number, int rank)
+{
+    return ((int64_t)(number % 2) * group->ranks + rank) * group->slot_bytes -
+           mw_mailbox_bytes(group);
+}
+
+/* A whole step of a call that this rank's `status` may refuse, with the thread's last error as the
+ * reason. A rank that refuses gets its own failure back. */
+mw_status mw_step_run(mw_shmem *group, const char *call, mw_status status, const void *payload,
+                      size_t bytes);
+
+/* ---- segment.c ---- */
+
+/* Reserves address space for `mapped` segments and makes this rank's. Sets the heap's limit. */
+mw_status mw_segment_create(mw_shmem *group, int mapped, int64_t wanted_limit);
+
+/* Maps `rank`'s segment into the `place`th part of the reserved space. */
+mw_status mw_segment_map(mw_shmem *group, int rank, int place, int fd);
+
+/* Makes a range of this rank's heap zero and backed by memory, and lets this process touch that
+ * range of every mapped heap. */
+mw_status mw_segment_commit(mw_shmem *group, mw_span span);
+
+/* Gives back the pages of a span that no block is in any longer. */
+void mw_segment_discard(mw_shmem *group, mw_span span);
+
+void mw_segment_release(mw_shmem *group);
+
+#endif

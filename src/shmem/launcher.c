@@ -1,0 +1,142 @@
+/* Finding the other ranks from what a launcher has put into the environment. */
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/environment.h"
+#include "shmem/group.h"
+
+/* Names of variables, null where a launcher has none. */
+typedef struct launcher {
+    const char *rank;
+    const char *ranks;
+    const char *ranks_here;
+    const char *hosts;
+    const char *secret;
+    const char *address;
+    const char *port;   /* The launcher's own. The next one is taken. */
+    const char *job[3]; /* Together they tell this job from others. */
+    bool one_host;
+} launcher;
+
+/* Inner launchers first: torchrun may itself be started by srun. */
+static const launcher launchers[] = {
+    {"MEGAWEAVE_RANK", "MEGAWEAVE_RANKS", .job = {"MEGAWEAVE_JOB"}, .one_host = true},
+    {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", .address = "MASTER_ADDR", .port = "MASTER_PORT",
+     .job = {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
+    {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
+     .secret = "OMPI_MCA_orte_precondition_transports", .job = {"PMIX_NAMESPACE"}},
+    {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_NODES",
+     .job = {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+    {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", .hosts = "SLURM_STEP_NUM_NODES",
+     .job = {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
+};
+
+static const char *value_of(const char *name)
+{
+    return name ? mw_environment(name) : NULL;
+}
+
+/* Leaves `number` as it is if the variable is unset. */
+static mw_status read_number(const char *name, int *number)
+{
+    const char *text = value_of(name);
+    if (!text)
+        return MW_OK;
+    char *end = NULL;
+    long value = strtol(text, &end, 10);
+    if (*end || value < 0 || value > UINT16_MAX)
+        return mw_fail(MW_ERROR_ARGUMENT, "%s is \"%s\", not a number from 0 to 65535", name, text);
+    *number = (int)value;
+    return MW_OK;
+}
+
+static mw_key job_key(const launcher *l, const char *secret)
+{
+    mw_key key = mw_key_derive_text((mw_key){{0}}, secret);
+    for (size_t i = 0; i < sizeof l->job / sizeof *l->job; i++)
+        key = mw_key_derive_text(key, value_of(l->job[i]));
+    return key;
+}
+
+/* On one host only the same user is let in, so the job needs no secret. */
+static mw_venue venue_on_this_host(const launcher *l, const char *secret, const char *endpoint)
+{
+    mw_key key = mw_key_derive_text(job_key(l, secret), endpoint);
+    bool named = endpoint || l->one_host;
+    for (size_t i = 0; i < sizeof l->job / sizeof *l->job; i++)
+        named = named || value_of(l->job[i]);
+    /* MPICH's launcher gives a job no name, but is the parent of all its ranks on a host. */
+    int64_t owner[2] = {geteuid(), named ? 0 : getppid()};
+    return mw_venue_local(mw_key_derive(key, owner, sizeof owner));
+}
+
+static bool names_loopback(const char *text)
+{
+    return strncmp(text, "localhost", 9) == 0 || strncmp(text, "127.", 4) == 0 ||
+           strstr(text, "::1");
+}
+
+static mw_status find_venue(const launcher *l, int rank, int ranks, mw_venue *venue)
+{
+    const char *endpoint = mw_environment("MEGAWEAVE_ENDPOINT");
+    const char *secret = mw_environment("MEGAWEAVE_SECRET");
+    secret = secret ? secret : value_of(l->secret);
+    int here = 0;
+    int hosts = 0;
+    int port = -1;
+    MW_TRY(read_number(l->ranks_here, &here));
+    MW_TRY(read_number(l->hosts, &hosts));
+    if (l->one_host || ranks == 1 || here == ranks || hosts == 1) {
+        *venue = venue_on_this_host(l, secret, endpoint);
+        return MW_OK;
+    }
+    const char *place = endpoint ? endpoint : value_of(l->address);
+    if (!endpoint)
+        MW_TRY(read_number(l->port, &port));
+    if (place && mw_address_resolve(place, port + 1, &venue->address) != MW_OK)
+        return mw_fail(MW_ERROR_ARGUMENT, "%s: %s", endpoint ? "MEGAWEAVE_ENDPOINT" : l->address,
+                       mw_last_error());
+    if (!place || mw_address_port(&venue->address) == 0)
+        return mw_fail(MW_ERROR_ARGUMENT, "this job may span hosts: set MEGAWEAVE_ENDPOINT on all "
+                                          "ranks to host:port, with rank 0's host and a free port");
+    bool loopback = mw_address_is_loopback(&venue->address);
+    if (loopback && names_loopback(place)) {
+        if (!secret) {
+            *venue = venue_on_this_host(l, NULL, place);
+            return MW_OK;
+        }
+    } else if (!secret) {
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "this job spans hosts, and its launcher gives it no secret: set "
+                       "MEGAWEAVE_SECRET to the same random text on all ranks");
+    } else if (loopback && rank == 0) {
+        /* Many hosts resolve their own name to loopback, so the address that the others use is
+         * not known. */
+        if (venue->address.any.sa_family == AF_INET)
+            venue->address.v4.sin_addr.s_addr = htonl(INADDR_ANY);
+        else
+            venue->address.v6.sin6_addr = in6addr_any;
+    }
+    venue->secret = job_key(l, secret);
+    return MW_OK;
+}
+
+mw_status mw_shmem_open_from_environment(const mw_shmem_options *options, mw_shmem **group)
+{
+    if (group)
+        *group = NULL;
+    int rank = 0;
+    int ranks = 1;
+    mw_venue venue = mw_venue_local((mw_key){{0}});
+    for (size_t i = 0; i < sizeof launchers / sizeof *launchers; i++) {
+        const launcher *l = &launchers[i];
+        if (value_of(l->rank) && value_of(l->ranks)) {
+            MW_TRY(read_number(l->rank, &rank));
+            MW_TRY(read_number(l->ranks, &ranks));
+            MW_TRY(find_venue(l, rank, ranks, &venue));
+            break;
+        }
+    }
+    return mw_group_open(&venue, rank, ranks, options, true, group);
+}

@@ -1,0 +1,19 @@
+/* A heap from the CANN-style SHMEM library that MEGAWEAVE_SHMEM_LIBRARY names. */
+#ifndef MW_SHMEM_VENDOR_H
+#define MW_SHMEM_VENDOR_H
+
+#include "shmem/group.h"
+#include "shmem/star.h"
+
+/* Opens nothing. */
+bool mw_vendor_is_wanted(void);
+
+mw_status mw_vendor_describe(char *text, size_t capacity);
+
+/* Collective over the star, which carries the vendor's id. Takes one block of `bytes`, or of a
+ * default size for 0, from the library and makes it the group's heap. */
+mw_status mw_vendor_open(mw_shmem *group, mw_star *star, int64_t bytes);
+
+void mw_vendor_close(mw_shmem *group);
+
+#endif

@@ -1,0 +1,27 @@
+/* Sharing a host's processors out among ranks. */
+#ifndef MWRUN_CORES_H
+#define MWRUN_CORES_H
+
+enum {
+    MOST_CPUS = 8192
+};
+
+typedef struct cpu {
+    int node; /* NUMA */
+    int core; /* The same for the hardware threads of one core. */
+    int number;
+} cpu;
+
+typedef struct share {
+    int first;
+    int count;
+} share;
+
+/* Lists the processors that this process may use, by node and then core. Returns their number. */
+int cores_list(cpu cpus[MOST_CPUS]);
+
+/* The part of such a list that is `rank`'s. A rank gets whole nodes or lies within one, and gets
+ * whole cores where there are enough. Ranks share a processor only if their node has too few. */
+share cores_share(const cpu *cpus, int count, int rank, int ranks);
+
+#endif

@@ -1,0 +1,250 @@
+/* Starts the ranks of a job on this host, and sees to it that all of them end. */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/random.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "cores.h"
+#include "megaweave/version.h"
+
+enum {
+    MOST_RANKS = 4096,
+    /* After a failure, the time for the others to report it and end by themselves. */
+    REPORT_MS = 1000,
+    /* The time from SIGTERM to SIGKILL. */
+    TERMINATE_MS = 3000,
+    EXIT_USAGE = 2,
+    EXIT_NOT_EXECUTABLE = 126,
+    EXIT_NOT_FOUND = 127,
+    EXIT_SIGNAL = 128
+};
+
+static const char usage[] =
+    "usage: mwrun -n N PROGRAM [ARGUMENT...]\n"
+    "\n"
+    "Starts N ranks of PROGRAM on this host, each on its share of the cores. When one fails, ends\n"
+    "the others and returns its status. Rank 0 gets the standard input. Each rank finds its place\n"
+    "in MEGAWEAVE_RANK and MEGAWEAVE_RANKS.\n";
+
+typedef struct job {
+    int ranks;
+    int running;
+    pid_t pids[MOST_RANKS]; /* 0 once reaped. */
+    int status;
+    int next_signal; /* What the ranks get at `due`; 0 while all is well. */
+    int64_t due;
+} job;
+
+static void set_number(const char *name, int number)
+{
+    char text[16];
+    snprintf(text, sizeof text, "%d", number);
+    setenv(name, text, 1);
+}
+
+static bool name_job(void)
+{
+    unsigned long long words[2];
+    char text[40];
+    if (getrandom(words, sizeof words, 0) != sizeof words)
+        return false;
+    snprintf(text, sizeof text, "%016llx%016llx", words[0], words[1]);
+    return setenv("MEGAWEAVE_JOB", text, 1) == 0;
+}
+
+static void bind_to(const cpu *cpus, share own)
+{
+    cpu_set_t mask[MOST_CPUS / CPU_SETSIZE];
+    CPU_ZERO_S(sizeof mask, mask);
+    for (int i = own.first; i < own.first + own.count; i++)
+        CPU_SET_S(cpus[i].number, sizeof mask, mask);
+    if (own.count && sched_setaffinity(0, sizeof mask, mask))
+        perror("mwrun: warning: cannot bind a rank to its cores");
+}
+
+static _Noreturn void become_rank(int rank, pid_t parent, char **command)
+{
+    /* A rank must not outlive an mwrun that is killed outright. */
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (getppid() != parent)
+        _exit(EXIT_FAILURE);
+    set_number("MEGAWEAVE_RANK", rank);
+    int nothing = rank ? open("/dev/null", O_RDONLY) : -1;
+    if (nothing > STDIN_FILENO) {
+        dup2(nothing, STDIN_FILENO);
+        close(nothing);
+    }
+    execvp(command[0], command);
+    int status = errno == ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_EXECUTABLE;
+    fprintf(stderr, "mwrun: cannot run %s: %m\n", command[0]);
+    _exit(status);
+}
+
+static void signal_ranks(const job *j, int number)
+{
+    for (int rank = 0; rank < j->ranks; rank++)
+        if (j->pids[rank])
+            kill(j->pids[rank], number);
+}
+
+static void schedule(job *j, int number, int milliseconds)
+{
+    j->next_signal = number;
+    j->due = mw_now() + milliseconds * 1000000LL;
+}
+
+static void fail(job *j, int status)
+{
+    j->status = status;
+    schedule(j, SIGTERM, REPORT_MS);
+}
+
+static void reap(job *j, pid_t which)
+{
+    int how = 0;
+    for (pid_t pid; (pid = waitpid(which, &how, WNOHANG)) > 0;) {
+        for (int rank = 0; rank < j->ranks; rank++) {
+            if (j->pids[rank] != pid)
+                continue;
+            j->pids[rank] = 0;
+            j->running--;
+            if (j->status || how == 0)
+                continue;
+            if (WIFSIGNALED(how))
+                fprintf(stderr, "mwrun: rank %d was killed by signal %d (%s)\n", rank,
+                        WTERMSIG(how), strsignal(WTERMSIG(how)));
+            else
+                fprintf(stderr, "mwrun: rank %d exited with status %d\n", rank, WEXITSTATUS(how));
+            fail(j, WIFSIGNALED(how) ? EXIT_SIGNAL + WTERMSIG(how) : WEXITSTATUS(how));
+        }
+    }
+}
+
+static void supervise(job *j, const sigset_t *handled)
+{
+    while (j->running) {
+        siginfo_t info;
+        int number = sigtimedwait(handled, &info, &(struct timespec){.tv_nsec = 100000000});
+        if (number == SIGCHLD) {
+            /* The signal tells of the child that ended first. */
+            reap(j, info.si_pid);
+            reap(j, -1);
+        } else if (number > 0 && (info.si_code != SI_KERNEL || number == SIGHUP)) {
+            /* A terminal's keys reach the ranks by themselves. */
+            signal_ranks(j, number);
+        }
+        if (j->next_signal && mw_now() >= j->due) {
+            signal_ranks(j, j->next_signal);
+            signal_ranks(j, SIGCONT);
+            schedule(j, SIGKILL, TERMINATE_MS);
+        }
+    }
+}
+
+static pid_t parent_of(const char *process)
+{
+    char text[512];
+    snprintf(text, sizeof text, "/proc/%s/stat", process);
+    FILE *file = fopen(text, "re");
+    if (!file)
+        return 0;
+    text[fread(text, 1, sizeof text - 1, file)] = '\0';
+    fclose(file);
+    /* The line reads "pid (name) state parent", and the name may hold anything. */
+    const char *end = strrchr(text, ')');
+    return end && strlen(end) > 4 ? (pid_t)strtol(end + 4, NULL, 10) : 0;
+}
+
+/* What the ranks started and left has become this process's children. */
+static void end_orphans(void)
+{
+    for (bool found = true; found && waitpid(-1, NULL, WNOHANG) >= 0;) {
+        found = false;
+        DIR *processes = opendir("/proc");
+        if (!processes)
+            return;
+        for (struct dirent *entry; (entry = readdir(processes));) {
+            pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+            if (pid > 0 && parent_of(entry->d_name) == getpid() && kill(pid, SIGKILL) == 0)
+                found = waitpid(pid, NULL, 0) == pid;
+        }
+        closedir(processes);
+    }
+}
+
+static int run(int ranks, char **command)
+{
+    static job j;
+    static cpu cpus[MOST_CPUS];
+    static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+    sigset_t handled;
+    sigset_t original;
+    sigemptyset(&handled);
+    sigaddset(&handled, SIGCHLD);
+    for (size_t i = 0; i < sizeof forwarded / sizeof *forwarded; i++)
+        sigaddset(&handled, forwarded[i]);
+    signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_BLOCK, &handled, &original);
+    /* Children from before an exec, such as a shell's process substitution, are not the job's. */
+    bool adopts = waitpid(-1, NULL, WNOHANG) < 0 && prctl(PR_SET_CHILD_SUBREAPER, 1) == 0;
+    if (!name_job()) {
+        perror("mwrun: cannot name the job");
+        return EXIT_FAILURE;
+    }
+    set_number("MEGAWEAVE_RANKS", ranks);
+    int count = cores_list(cpus);
+    pid_t self = getpid();
+    j.ranks = ranks;
+    for (int rank = 0; rank < ranks && !j.status; rank++) {
+        pid_t pid = fork();
+        if (pid == 0) {
+            sigprocmask(SIG_SETMASK, &original, NULL);
+            bind_to(cpus, cores_share(cpus, count, rank, ranks));
+            become_rank(rank, self, command);
+        } else if (pid < 0) {
+            fprintf(stderr, "mwrun: cannot start rank %d: %m\n", rank);
+            fail(&j, EXIT_FAILURE);
+        } else {
+            j.pids[rank] = pid;
+            j.running++;
+        }
+    }
+    supervise(&j, &handled);
+    if (adopts)
+        end_orphans();
+    return j.status;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc == 2 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0))
+        return fputs(usage, stdout) < 0;
+    if (argc == 2 && strcmp(argv[1], "--version") == 0)
+        return puts("mwrun " MW_VERSION) < 0;
+    long ranks = 0;
+    for (int option; (option = getopt(argc, argv, "+n:")) == 'n' || option == '?';) {
+        char *end = NULL;
+        ranks = option == 'n' ? strtol(optarg, &end, 10) : 0;
+        if (!end)
+            break;
+        if (*end || ranks < 1 || ranks > MOST_RANKS) {
+            fprintf(stderr, "mwrun: -n is \"%s\", not a number from 1 to %d\n", optarg, MOST_RANKS);
+            return EXIT_USAGE;
+        }
+    }
+    if (!ranks || optind == argc) {
+        fputs(usage, stderr);
+        return EXIT_USAGE;
+    }
+    return run((int)ranks, argv + optind);
+}
