@@ -86,7 +86,8 @@ static mw_status allocate(mw_shmem *group, mw_status status, size_t bytes, size_
     /* The block is listed before the last step, since a peer may put to it right after that. */
     status = mw_blocks_insert(&group->heap.blocks, *span);
     bool listed = status == MW_OK;
-    status = mw_step_run(group, "alloc", listed ? mw_segment_commit(group, *span) : status, NULL, 0);
+    status =
+        mw_step_run(group, "alloc", listed ? mw_segment_commit(group, *span) : status, NULL, 0);
     if (status != MW_OK && listed)
         drop_block(group, *span);
     return status;
@@ -152,7 +153,8 @@ mw_status mw_shmem_barrier(mw_shmem *group)
 mw_status mw_shmem_refuse(mw_shmem *group, const char *reason)
 {
     MW_TRY(enter(group));
-    mw_status status = mw_step_post(group, "the call", reason ? reason : "no reason given", NULL, 0);
+    mw_status status =
+        mw_step_post(group, "the call", reason ? reason : "no reason given", NULL, 0);
     return finish(group, status == MW_OK ? mw_step_wait(group) : status);
 }
 
@@ -184,7 +186,8 @@ static mw_status gather_staged(mw_shmem *group, char *target, const char *source
     for (size_t done = 0; done < bytes && status == MW_OK; done += piece) {
         size_t now = bytes - done < piece ? bytes - done : piece;
         size_t start = (size_t)stage.offset + done / piece % 2 * half;
-        status = exchange(group, (int64_t)(start + (size_t)group->rank * piece), source + done, now);
+        status =
+            exchange(group, (int64_t)(start + (size_t)group->rank * piece), source + done, now);
         for (size_t rank = 0; rank < (size_t)group->ranks && status == MW_OK; rank++)
             memcpy(target + rank * bytes + done, own_heap(group) + start + rank * piece, now);
     }
@@ -205,8 +208,8 @@ static mw_status gather(mw_shmem *group, char *target, const char *source, size_
     else if (own.target < 0 || own.target >= group->heap.limit)
         own.target = -1;
     else if (total && !mw_span_holds(span, own.target, total))
-        status = mw_fail(MW_ERROR_ARGUMENT, "the target's %zu bytes are not in one live block",
-                         total);
+        status =
+            mw_fail(MW_ERROR_ARGUMENT, "the target's %zu bytes are not in one live block", total);
     size_t carried = status == MW_OK && bytes <= sizeof own.data ? bytes : 0;
     if (carried)
         memcpy(own.data, source, carried);

@@ -39,7 +39,8 @@ static void leave_all(void)
 
 void mw_group_register(mw_shmem *group)
 {
-    /* Handlers run in reverse order, so one that is added after UCX was loaded runs before UCX's. */
+    /* Handlers run in reverse order, so one that is added after UCX was loaded runs before UCX's.
+     */
     static bool added[2];
     mw_process_lock();
     group->older = newest;

@@ -18,7 +18,6 @@ typedef struct mw_venue {
 /* A Unix socket, in the abstract namespace, whose name follows from the secret. */
 mw_venue mw_venue_local(mw_key secret);
 
-
 mw_status mw_id_read(const mw_shmem_id *id, mw_venue *venue);
 
 /* Gives up the port that was set aside when the id was made in this process, if any. */

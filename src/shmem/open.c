@@ -27,7 +27,7 @@ typedef struct forming {
     const mw_venue *venue;
     mw_star star;
     int64_t wanted_limit;
-    card *cards;     /* By rank, as the next two. */
+    card *cards; /* By rank, as the next two. */
     int64_t *limits;
     int *neighbours; /* The ranks whose segments are mapped here, this one included. */
     int neighbour_count;
@@ -41,7 +41,8 @@ static mw_status read_choice(int32_t *chosen)
     for (*chosen = 0; *chosen <= CHOICE_UCX; ++*chosen)
         if (!text || strcmp(text, names[*chosen]) == 0)
             return MW_OK;
-    return mw_fail(MW_ERROR_ARGUMENT, "MEGAWEAVE_TRANSPORT is \"%s\", not auto, local or ucx", text);
+    return mw_fail(MW_ERROR_ARGUMENT, "MEGAWEAVE_TRANSPORT is \"%s\", not auto, local or ucx",
+                   text);
 }
 
 static mw_status read_heap_limit(int64_t *limit)
@@ -55,7 +56,8 @@ static mw_status read_heap_limit(int64_t *limit)
     const char *unit = *end ? strchr(units, *end) : NULL;
     if (*limit <= 0 || end[unit != NULL])
         return mw_fail(MW_ERROR_ARGUMENT,
-                       "MEGAWEAVE_HEAP_LIMIT is \"%s\", not a size such as 65536, 512M or 2G", text);
+                       "MEGAWEAVE_HEAP_LIMIT is \"%s\", not a size such as 65536, 512M or 2G",
+                       text);
     if (unit)
         *limit = mw_times(*limit, (int64_t)1 << 10 * (unit - units + 1));
     return MW_OK;
@@ -166,8 +168,8 @@ static mw_status form(forming *f, bool vendor_allowed)
     /* Those who came first have used up some of their time. */
     f->star.patience = mw_patience_begin(group->timeout, group->cancel);
     card own;
-    MW_TRY(mw_star_gather(&f->star, write_card(f, vendor_allowed, &own), &own, sizeof own,
-                          f->cards));
+    MW_TRY(
+        mw_star_gather(&f->star, write_card(f, vendor_allowed, &own), &own, sizeof own, f->cards));
     mw_status status = choose_transports(f);
     if (status == MW_OK)
         status = mw_segment_create(group, f->neighbour_count, own.vendor ? 1 : f->wanted_limit);
@@ -224,7 +226,8 @@ mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shm
         return mw_fail(MW_ERROR_ARGUMENT, "the pointer for the group is null");
     *opened = NULL;
     if (ranks < 1 || ranks > MW_MOST_RANKS)
-        return mw_fail(MW_ERROR_ARGUMENT, "a group has 1 to %d ranks, not %d", MW_MOST_RANKS, ranks);
+        return mw_fail(MW_ERROR_ARGUMENT, "a group has 1 to %d ranks, not %d", MW_MOST_RANKS,
+                       ranks);
     if (rank < 0 || rank >= ranks)
         return mw_fail(MW_ERROR_ARGUMENT, "there is no rank %d in a group of %d", rank, ranks);
     mw_shmem_options options;

@@ -1,5 +1,6 @@
 /* Segments are anonymous memory files: nothing is left of them after a kill, and the size of
- * /dev/shm does not matter. A file is as long as the heap may grow, and has pages only in blocks. */
+ * /dev/shm does not matter. A file is as long as the heap may grow, and has pages only in blocks.
+ */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -122,7 +123,8 @@ mw_status mw_segment_map(mw_shmem *group, int rank, int place, int fd)
 {
     mw_heap *heap = &group->heap;
     size_t bytes = (size_t)heap->stride;
-    char *start = heap->region + -(uintptr_t)heap->region % MW_HEAP_ALIGNMENT + place * heap->stride;
+    char *start =
+        heap->region + -(uintptr_t)heap->region % MW_HEAP_ALIGNMENT + place * heap->stride;
     if (mmap(start, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED ||
         mprotect(start, (size_t)front_bytes(group), PROT_READ | PROT_WRITE))
         return mw_fail_errno("cannot map a rank's symmetric heap");
@@ -149,7 +151,7 @@ mw_status mw_segment_commit(mw_shmem *group, mw_span span)
         memset(group->peers[group->rank].heap + span.offset, 0, (size_t)span.bytes);
         return MW_OK;
     }
-    int64_t end = mw_round_up(span.offset + span.bytes, MW_HEAP_ALIGNMENT);
+    int64_t end = mw_round_up(span.offset + mw_max(span.bytes, 1), MW_HEAP_ALIGNMENT);
     for (int rank = 0; rank < group->ranks && end > heap->accessible; rank++) {
         char *start = group->peers[rank].heap;
         if (start && mprotect(start, (size_t)end, PROT_READ | PROT_WRITE))
@@ -168,7 +170,8 @@ void mw_segment_discard(mw_shmem *group, mw_span span)
     int64_t page = sysconf(_SC_PAGESIZE);
     mw_span gap = mw_blocks_gap(&group->heap.blocks, span.offset, group->heap.accessible);
     int64_t start = mw_max(gap.offset, span.offset / page * page);
-    int64_t end = mw_min(gap.offset + gap.bytes, mw_round_up(span.offset + span.bytes, page));
+    int64_t end =
+        mw_min(gap.offset + gap.bytes, mw_round_up(span.offset + mw_max(span.bytes, 1), page));
     punch(group, (mw_span){start, mw_min(end, group->heap.accessible) - start});
 }
 

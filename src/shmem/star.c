@@ -60,9 +60,10 @@ static mw_status read_message(mw_star *star, int member, void *data, size_t byte
 mw_status mw_star_fail(mw_star *star, mw_status status, bool own)
 {
     char text[MW_MESSAGE_BYTES];
-    int length = own ? snprintf(text, sizeof text, "rank %d could not open the group: ",
-                                mw_star_rank(star, star->index))
-                     : 0;
+    int length =
+        own ? snprintf(text, sizeof text,
+                       "rank %d could not open the group: ", mw_star_rank(star, star->index))
+            : 0;
     snprintf(text + length, sizeof text - (size_t)length, "%s", mw_last_error());
     bool shared = !own && (status == MW_ERROR_TIMEOUT || status == MW_ERROR_MISMATCH);
     mw_patience brief = mw_patience_begin(PARTING_SECONDS, (mw_cancel){0});
