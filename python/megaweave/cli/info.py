@@ -7,7 +7,7 @@ import os
 import platform
 from collections.abc import Iterator
 
-from megaweave import _loader, _manifest
+from megaweave import _loader, _manifest, shmem
 from megaweave._errors import Error
 
 
@@ -63,6 +63,25 @@ def _workers() -> Iterator[str]:
     yield f"under PyTorch, torch.get_num_threads(); {setting}"
 
 
+def _transports() -> Iterator[str]:
+    setting = os.environ.get("MEGAWEAVE_TRANSPORT") or "auto"
+    if os.environ.get("MEGAWEAVE_SHMEM_LIBRARY"):
+        needed, why = "vendor", "vendor: set by MEGAWEAVE_SHMEM_LIBRARY"
+    elif setting == "auto":
+        needed, why = "local", "auto: local within a host, and ucx between hosts"
+    else:
+        needed, why = setting, f"{setting}: set by MEGAWEAVE_TRANSPORT"
+    yield why
+    found = shmem.transports()
+    yield from (f"{name} is {state}" for name, state in found.items())
+    if setting not in ("auto", "local", "ucx"):
+        raise ValueError(f"MEGAWEAVE_TRANSPORT is {setting!r}, not auto, local or ucx")
+    if (setting, needed) == ("ucx", "vendor"):
+        raise ValueError("MEGAWEAVE_TRANSPORT=ucx and MEGAWEAVE_SHMEM_LIBRARY exclude each other")
+    if not found[needed].startswith("available"):
+        raise Error(f"no group can be opened without {needed}")
+
+
 def _python() -> Iterator[str]:
     found = [platform.python_version()]
     for name in ("torch", "transformers"):
@@ -77,5 +96,6 @@ _TOPICS = {
     "library": _library,
     "instruction set": _instruction_set,
     "workers": _workers,
+    "transports": _transports,
     "python": _python,
 }

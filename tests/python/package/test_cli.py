@@ -27,6 +27,7 @@ def test_info_says_what_was_chosen_and_why():
     assert str(_loader.native().variant.library.path) in topics["library"]
     assert re.fullmatch(r"(generic|avx2|avx512|neon): the best .*", topics["instruction set"])
     assert topics["workers"].startswith(f"{_loader.library().mw_default_workers()}: ")
+    assert re.match(r"auto: .*\n +local is available.*\n +ucx is ", topics["transports"])
 
 
 def test_info_follows_the_environment_and_the_affinity_mask():
@@ -35,10 +36,19 @@ def test_info_follows_the_environment_and_the_affinity_mask():
     assert topics["workers"].startswith("1: one for each core in the affinity mask")
 
 
-def test_info_names_a_bad_setting_and_shows_the_rest():
-    topics = info(status=1, MEGAWEAVE_ISA="abacus")
-    assert re.match(r"error: .*abacus", topics["instruction set"])
-    assert "workers" in topics
+@pytest.mark.parametrize(
+    ("variable", "value", "topic"),
+    [
+        ("MEGAWEAVE_ISA", "abacus", "instruction set"),
+        ("MEGAWEAVE_TRANSPORT", "pigeon", "transports"),
+        ("MEGAWEAVE_SHMEM_LIBRARY", "/absent/libshmem.so", "transports"),
+    ],
+)
+def test_info_names_a_bad_setting_and_shows_the_rest(variable, value, topic):
+    topics = info(status=1, **{variable: value})
+    assert value in topics[topic]
+    assert [name for name, text in topics.items() if "error: " in text] == [topic]
+    assert len(topics) == 5
 
 
 def test_info_explains_a_damaged_installation(tmp_path):
