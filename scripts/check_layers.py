@@ -15,7 +15,7 @@ LAYERS = ("base", "kernels", "shmem", "graph", "runtime", "cuda", "diagnostics",
 APART = {"graph": {"shmem"}, "shmem": {"kernels"}}
 
 # The layers that a layer sees through their public headers alone.
-PUBLIC_ONLY = {"ops": {"graph"}}
+PUBLIC_ONLY = {"ops": {"graph", "runtime", "shmem"}}
 
 # The layer of each public header, by the first word of its name.
 PUBLIC = {
@@ -28,6 +28,7 @@ PUBLIC = {
     "task": "graph",
     "image": "graph",
     "launch": "runtime",
+    "program": "runtime",
     "workspace": "runtime",
     "moe": "ops",
     "megaweave": "ops",

@@ -16,10 +16,11 @@ typedef enum mw_dtype {
     MW_FLOAT16 = 2,
     MW_INT32 = 3,
     MW_INT64 = 4,
-    MW_BYTE = 5
+    MW_BYTE = 5,
+    MW_ANY_DTYPE = 255 /* For a graph's tensor whose dtype each launch gives. */
 } mw_dtype;
 
-/* Bytes of one element, or 0 if `dtype` is none of the above. */
+/* Bytes of one element, or 0 if `dtype` is no element type. */
 MW_API size_t mw_dtype_size(mw_dtype dtype);
 
 /* A constant name, such as "bfloat16". */

@@ -46,14 +46,15 @@ bool mw_waiter_pause(mw_waiter *waiter)
         sched_yield();
         return false;
     }
-    if (now - waiter->ticked >= MW_TICK_NS) {
+    if (!waiter->patient && now - waiter->ticked >= MW_TICK_NS) {
         waiter->ticked = now;
         return true;
     }
     mw_bell *bell = waiter->bell;
     if (waiter->listed) {
         struct timespec rest = {.tv_nsec = MW_TICK_NS - (now - waiter->ticked)};
-        syscall(SYS_futex, &bell->rings, FUTEX_WAIT, waiter->rings, &rest, NULL, 0);
+        syscall(SYS_futex, &bell->rings, FUTEX_WAIT, waiter->rings, waiter->patient ? NULL : &rest,
+                NULL, 0);
     } else {
         atomic_fetch_add(&bell->sleepers, 1);
         waiter->listed = true;

@@ -30,7 +30,8 @@ typedef struct mw_waiter {
     int64_t ticked;
     uint32_t spins;
     uint32_t rings;
-    bool listed; /* Counted among the bell's sleepers. */
+    bool patient; /* Set it to sleep until rung, without ticks. */
+    bool listed;  /* Counted among the bell's sleepers. */
 } mw_waiter;
 
 void mw_bell_wake(mw_bell *bell);

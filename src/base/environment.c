@@ -12,17 +12,8 @@
 #define DEFAULT_TIMEOUT 600.0
 
 static const char *const known[] = {
-    "ENDPOINT",
-    "HEAP_LIMIT",
-    "ISA",
-    "JOB",
-    "RANK",
-    "RANKS",
-    "SECRET",
-    "SHMEM_LIBRARY",
-    "SHMEM_TLS",
-    "TIMEOUT",
-    "TRANSPORT",
+    "ENDPOINT", "HEAP_LIMIT", "CHECK",         "ISA",       "JOB",     "RANK",
+    "RANKS",    "SECRET",     "SHMEM_LIBRARY", "SHMEM_TLS", "TIMEOUT", "TRANSPORT",
 };
 
 static bool is_known(const char *name, size_t length)

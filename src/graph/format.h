@@ -1,0 +1,151 @@
+/* The image's format, which every back end interprets.
+ *
+ * A header is followed by sections, each an array of one record type at an offset that is a
+ * multiple of 8. Strings and parameters are offsets into the blob, where offset 0 is "". Tensors
+ * are indexed by their number, so record 0 is empty; stages, runs and events are indexed from 0.
+ *
+ * A run is one group of one stage: a descriptor that stands for all the group's tiles. It is ready
+ * when its event has fired, and when it ends it signals the events of its links. An event fires at
+ * its threshold of signals. */
+#ifndef MW_GRAPH_FORMAT_H
+#define MW_GRAPH_FORMAT_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "megaweave/graph.h"
+
+#define MW_IMAGE_MAGIC 0x474d574dU
+#define MW_IMAGE_VERSION 1
+
+/* The tasks of the header exchange, which every back end provides. */
+#define MW_TASK_ANNOUNCE "mw.announce"
+#define MW_TASK_AGREE "mw.agree"
+
+typedef enum mw_image_mode {
+    MW_MODE_NORMAL = 0
+} mw_image_mode;
+
+/* What a stage needs from other ranks before it is ready. */
+typedef enum mw_wait {
+    MW_WAIT_NONE = 0,
+    MW_WAIT_HEADERS = 1,
+    MW_WAIT_ARRIVAL = 2 /* Of its first access's tensor, one part a group. It has no tiles. */
+} mw_wait;
+
+typedef struct mw_image_tensor {
+    int64_t rows, columns, factor, parts, grain;
+    int32_t name, capacity;
+    int32_t role, dtype;
+    int32_t like, bounds, expected;
+    int32_t scattered, optional, symmetric;
+    int32_t first_signal; /* It has one signal if `expected` is set, and else one a part. */
+    int32_t sends;        /* Without `expected`: the signals that a part gets from each rank. */
+} mw_image_tensor;
+
+typedef struct mw_image_access {
+    int64_t tile_columns;
+    int32_t tensor, mode, span;
+    int32_t implied; /* The builder added it, for a table that the runtime reads. */
+} mw_image_access;
+
+typedef struct mw_image_stage {
+    int64_t tiles, tile_column, first_owner;
+    int32_t name, task, owner, params;
+    int32_t task_class, background, own_regions, wait;
+    int32_t first_access, accesses;
+    int32_t first_run, groups;
+    int32_t tile_table;
+    int32_t lead;    /* The tensor whose empty parts skip a group, or 0. */
+    int32_t signals; /* Each tile signals all ranks, for a send without `expected`. */
+    int32_t unused;
+} mw_image_stage;
+
+typedef struct mw_image_run {
+    int32_t stage;
+    int32_t position; /* In the queue. */
+    int32_t first_link, links;
+} mw_image_run;
+
+/* Event 0 is the end of the launch. One with threshold 0 fires at the start. */
+typedef struct mw_image_event {
+    int32_t threshold;
+    int32_t first_run, runs; /* What it makes ready. */
+} mw_image_event;
+
+typedef struct mw_image_section {
+    int64_t offset, count;
+} mw_image_section;
+
+struct mw_image {
+    uint32_t magic, version;
+    int64_t bytes;
+    int32_t mode, name, ranks;
+    int32_t note;    /* The tensor that travels with the header, or 0. */
+    int64_t signals; /* That each rank keeps for each other rank. */
+    int64_t scratch_bytes;
+    uint64_t protocol; /* A hash of what must be the same in all ranks' images. */
+    mw_image_section tensors, stages, accesses, blob;
+    mw_image_section runs, events;
+    mw_image_section links; /* int32 events */
+    mw_image_section queue; /* int32 runs: of those that are ready, workers take the first. */
+};
+
+/* An image's sections as pointers. */
+typedef struct mw_sections {
+    const mw_image *image;
+    const mw_image_tensor *tensors;
+    const mw_image_stage *stages;
+    const mw_image_access *accesses;
+    const mw_image_run *runs;
+    const mw_image_event *events;
+    const int32_t *links;
+    const int32_t *queue;
+    const char *blob;
+} mw_sections;
+
+mw_sections mw_image_sections(const mw_image *image);
+
+mw_status mw_image_copy(const mw_image *image, mw_image **copy);
+
+/* Half-open. */
+typedef struct mw_range {
+    int64_t first, end;
+} mw_range;
+
+/* The items of `to` that overlap `range` of `from` items, when both cover the same length. */
+static inline mw_range mw_range_scale(mw_range range, int64_t from, int64_t to)
+{
+    return (mw_range){range.first * to / from, (range.end * to + from - 1) / from};
+}
+
+/* The parts of `tensor` that a group's access covers. */
+static inline mw_range mw_access_parts(const mw_image_access *access, const mw_image_tensor *tensor,
+                                       int64_t group, int64_t groups)
+{
+    return access->span == MW_ALL
+               ? (mw_range){0, tensor->parts}
+               : mw_range_scale((mw_range){group, group + 1}, groups, tensor->parts);
+}
+
+/* The groups whose access covers any of `parts`. */
+static inline mw_range mw_access_groups(const mw_image_access *access,
+                                        const mw_image_tensor *tensor, mw_range parts,
+                                        int64_t groups)
+{
+    return access->span == MW_ALL ? (mw_range){0, groups}
+                                  : mw_range_scale(parts, tensor->parts, groups);
+}
+
+/* A send without `expected` may also put to this rank's own copy. */
+static inline bool mw_access_writes(const mw_image_access *access, const mw_image_tensor *tensor)
+{
+    return access->mode == MW_SEND ? !tensor->expected : access->mode != MW_READ;
+}
+
+static inline bool mw_access_reads(const mw_image_access *access)
+{
+    return access->mode == MW_READ || access->mode == MW_UPDATE;
+}
+
+#endif

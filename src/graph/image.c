@@ -1,0 +1,37 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "graph/format.h"
+
+mw_sections mw_image_sections(const mw_image *image)
+{
+    const char *bytes = (const char *)image;
+    return (mw_sections){
+        .image = image,
+        .tensors = (const mw_image_tensor *)(bytes + image->tensors.offset),
+        .stages = (const mw_image_stage *)(bytes + image->stages.offset),
+        .accesses = (const mw_image_access *)(bytes + image->accesses.offset),
+        .runs = (const mw_image_run *)(bytes + image->runs.offset),
+        .events = (const mw_image_event *)(bytes + image->events.offset),
+        .links = (const int32_t *)(bytes + image->links.offset),
+        .queue = (const int32_t *)(bytes + image->queue.offset),
+        .blob = bytes + image->blob.offset,
+    };
+}
+
+mw_status mw_image_copy(const mw_image *image, mw_image **copy)
+{
+    if (!image || image->magic != MW_IMAGE_MAGIC || image->version != MW_IMAGE_VERSION)
+        return mw_fail(MW_ERROR_ARGUMENT, "the image is null, or not one of format version %d",
+                       MW_IMAGE_VERSION);
+    *copy = malloc((size_t)image->bytes);
+    if (!*copy)
+        return mw_fail(MW_ERROR_MEMORY, "out of memory for a copy of an image");
+    memcpy(*copy, image, (size_t)image->bytes);
+    return MW_OK;
+}
+
+void mw_image_destroy(mw_image *image)
+{
+    free(image);
+}

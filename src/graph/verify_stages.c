@@ -1,0 +1,143 @@
+#include <inttypes.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "graph/verify.h"
+
+static const char *tensor_name(const mw_sections *image, int32_t tensor)
+{
+    return image->blob + image->tensors[tensor].name;
+}
+
+static mw_status check_table(const mw_sections *image, int32_t number, const char *use,
+                             int64_t rows, int64_t columns)
+{
+    const mw_image_tensor *table = &image->tensors[number];
+    if (number && (table->dtype != MW_INT64 || table->rows < rows || table->columns < columns ||
+                   table->optional || table->role == MW_ROLE_SAVED))
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "takes %s from \"%s\", which must always be there, as int64 with at least "
+                       "%" PRId64 " fixed rows and %" PRId64 " columns",
+                       use, tensor_name(image, number), rows, columns);
+    return MW_OK;
+}
+
+static mw_status check_extent(const mw_sections *image, const mw_image_stage *stage,
+                              const mw_image_access *access)
+{
+    const mw_image_tensor *tensor = &image->tensors[access->tensor];
+    const char *name = tensor_name(image, access->tensor);
+    if (access->span == MW_OWN && tensor->parts % stage->groups && stage->groups % tensor->parts)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "has %d groups, which cannot share the %" PRId64 " parts of \"%s\"",
+                       stage->groups, tensor->parts, name);
+    if (access->tile_columns && tensor->columns && !stage->tile_table &&
+        mw_times(stage->tiles - 1, access->tile_columns) >= tensor->columns)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "has tiles outside \"%s\": %" PRId64 " of %" PRId64
+                       " columns each, where it has %" PRId64,
+                       name, stage->tiles, access->tile_columns, tensor->columns);
+    MW_TRY(check_table(image, tensor->bounds, "bounds", tensor->parts + 1, 1));
+    return check_table(image, tensor->expected, "thresholds", tensor->parts, image->image->ranks);
+}
+
+/* Whether two tiles could touch one place through these accesses to one tensor. */
+static bool tiles_collide(const mw_image_stage *stage, const mw_image_tensor *tensor,
+                          const mw_image_access *a, const mw_image_access *b)
+{
+    if (stage->groups > 1 &&
+        (a->span == MW_ALL || b->span == MW_ALL || stage->groups > tensor->parts))
+        return true;
+    bool several = stage->tiles > 1 || stage->tile_table;
+    return several && (!a->tile_columns || a->tile_columns != b->tile_columns);
+}
+
+static mw_status check_collisions(const mw_sections *image, const mw_image_stage *stage,
+                                  const mw_image_access *access)
+{
+    const mw_image_tensor *tensor = &image->tensors[access->tensor];
+    if (stage->own_regions || !mw_access_writes(access, tensor))
+        return MW_OK;
+    const mw_image_access *other = image->accesses + stage->first_access;
+    for (int32_t i = 0; i < stage->accesses; i++, other++)
+        if (other->tensor == access->tensor && tiles_collide(stage, tensor, access, other))
+            return mw_fail(MW_ERROR_ARGUMENT,
+                           "has unordered writes to one place of \"%s\": one tile writes what "
+                           "another %s",
+                           tensor_name(image, access->tensor),
+                           other->mode == MW_READ ? "reads" : "writes");
+    return MW_OK;
+}
+
+/* How many columns of a tensor an access reaches, as far as the image tells. */
+static int64_t reach(const mw_image_stage *stage, const mw_image_access *access,
+                     const mw_image_tensor *tensor)
+{
+    int64_t all = tensor->columns ? tensor->columns : 1;
+    if (!access->tile_columns || stage->tile_table)
+        return all;
+    return mw_min(all, mw_times(stage->tiles, access->tile_columns));
+}
+
+static mw_status check_written(const mw_sections *image, const mw_image_stage *stage,
+                               const mw_image_access *access)
+{
+    const mw_image_tensor *tensor = &image->tensors[access->tensor];
+    if (!mw_access_reads(access) || tensor->role == MW_ROLE_INPUT ||
+        (tensor->role == MW_ROLE_OUTPUT && access->mode == MW_UPDATE))
+        return MW_OK;
+    const mw_image_stage *partial = NULL;
+    for (const mw_image_stage *earlier = image->stages; earlier < stage; earlier++) {
+        const mw_image_access *theirs = image->accesses + earlier->first_access;
+        for (int32_t i = 0; i < earlier->accesses; i++, theirs++) {
+            if (theirs->tensor != access->tensor || !mw_access_writes(theirs, tensor))
+                continue;
+            if (reach(earlier, theirs, tensor) >= reach(stage, access, tensor))
+                return MW_OK;
+            partial = earlier;
+        }
+    }
+    if (partial)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "reads columns of \"%s\" that stage \"%s\" does not write",
+                       tensor_name(image, access->tensor), image->blob + partial->name);
+    return mw_fail(MW_ERROR_ARGUMENT, "reads \"%s\", and no write precedes that",
+                   tensor_name(image, access->tensor));
+}
+
+static mw_status check_stage(const mw_sections *image, const mw_image_stage *stage)
+{
+    MW_TRY(check_table(image, stage->tile_table, "tile counts", stage->groups,
+                       mw_plus(stage->tile_column, 1)));
+    const mw_image_access *access = image->accesses + stage->first_access;
+    for (int32_t i = 0; i < stage->accesses; i++, access++) {
+        if (!access->tensor)
+            continue;
+        MW_TRY(check_extent(image, stage, access));
+        MW_TRY(check_collisions(image, stage, access));
+        MW_TRY(check_written(image, stage, access));
+    }
+    return MW_OK;
+}
+
+mw_status mw_verify_stages(const mw_sections *image)
+{
+    for (int64_t s = 0; s < image->image->stages.count; s++) {
+        mw_status status = check_stage(image, &image->stages[s]);
+        if (status != MW_OK)
+            return mw_fail(status, "stage \"%s\" %s", image->blob + image->stages[s].name,
+                           mw_last_error());
+    }
+    return MW_OK;
+}
+
+mw_status mw_image_verify(const mw_image *image)
+{
+    mw_sections sections = mw_image_sections(image);
+    mw_status status = mw_verify_stages(&sections);
+    if (status == MW_OK)
+        status = mw_verify_order(&sections);
+    if (status != MW_OK)
+        mw_fail(status, "graph \"%s\": %s", sections.blob + image->name, mw_last_error());
+    return status;
+}
