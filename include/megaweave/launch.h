@@ -24,6 +24,12 @@ typedef struct mw_launch_options {
     int workers;  /* 0: mw_default_workers(). */
     mw_team team; /* A null `run`: the library's own pool, which sleeps when idle. */
     mw_cancel cancel;
+
+    /* For debugging a graph. A checked launch tests what the verifier cannot know: that tables
+     * written during the launch, and each tile's regions, stay inside their tensors, and that no
+     * two tiles of a stage write one place. MEGAWEAVE_CHECK=1 checks all launches. */
+    int checked;
+    unsigned shuffle; /* If not 0, a seed for taking ready tasks in random order. */
 } mw_launch_options;
 
 /* A `run` for an OpenMP team. Its context is the address of that runtime's GOMP_parallel. */

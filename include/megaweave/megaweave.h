@@ -7,10 +7,14 @@
 
 #include "megaweave/activation.h"
 #include "megaweave/dtype.h"
+#include "megaweave/graph.h"
+#include "megaweave/image.h"
 #include "megaweave/launch.h"
 #include "megaweave/moe.h"
+#include "megaweave/program.h"
 #include "megaweave/shmem.h"
 #include "megaweave/status.h"
+#include "megaweave/task.h"
 #include "megaweave/version.h"
 #include "megaweave/workspace.h"
 

@@ -36,6 +36,10 @@ MW_API mw_status mw_workspace_create(mw_shmem *group, mw_workspace **workspace);
  * them back earlier. Operators and saved values may be destroyed before or after it. Takes null. */
 MW_API void mw_workspace_destroy(mw_workspace *workspace);
 
+/* This rank, and how many there are. */
+MW_API int mw_workspace_rank(const mw_workspace *workspace);
+MW_API int mw_workspace_ranks(const mw_workspace *workspace);
+
 /* Collective. Gives back all memory that is not in use. */
 MW_API mw_status mw_workspace_trim(mw_workspace *workspace);
 

@@ -1,0 +1,173 @@
+/* One call of a program, from its arguments to its result. It launches, and where room was lacking
+ * it grows the workspace and launches again. Whatever fails, the ranks stay in step or the group
+ * breaks, so that nobody is left waiting. */
+#include <string.h>
+
+#include "runtime/binding.h"
+#include "runtime/checker.h"
+#include "runtime/headers.h"
+#include "runtime/saved.h"
+#include "runtime/schedule.h"
+
+enum {
+    /* Far above any machine's cores. A larger number is a mistake that would cost much memory. */
+    MOST_WORKERS = 4096
+};
+
+typedef struct attempt {
+    mw_launch launch;
+    const mw_call *call;
+    bool reserving;
+    bool agreed; /* An earlier attempt has shown that all ranks make the same call. */
+    mw_saved *saved;
+} attempt;
+
+static mw_status read_options(mw_launch *launch, const mw_call *call)
+{
+    mw_launch_options *options = &launch->options;
+    mw_failure refusal;
+    if (call->refusal != MW_OK)
+        mw_failure_keep(&refusal, call->refusal);
+    MW_TRY(mw_struct_read("mw_launch_options", call->options, sizeof *options, options));
+    if (call->refusal != MW_OK)
+        return mw_failure_raise(&refusal);
+    if (options->workers < 0 || options->workers > MOST_WORKERS)
+        return mw_fail(MW_ERROR_ARGUMENT, "workers is %d; it must be from 0 to %d",
+                       options->workers, MOST_WORKERS);
+    if (!options->workers)
+        options->workers = (int)mw_min(launch->workspace->default_workers, MOST_WORKERS);
+    if (strlen(launch->terms) > MW_MOST_TERMS_BYTES)
+        return mw_fail(MW_ERROR_ARGUMENT, "the call's terms have %zu bytes; the limit is %d",
+                       strlen(launch->terms), MW_MOST_TERMS_BYTES);
+    return MW_OK;
+}
+
+/* The caller hears of its own fault, unless it cancelled the wait for the others. */
+static mw_status refuse(mw_launch *launch, mw_status status)
+{
+    mw_failure failure;
+    mw_failure_keep(&failure, status);
+    status = mw_headers_refuse(launch->workspace, failure.message, &launch->options.cancel);
+    return status == MW_ERROR_CANCELLED ? status : mw_failure_raise(&failure);
+}
+
+static mw_status next_step(mw_launch *launch)
+{
+    mw_shmem *group = launch->workspace->group;
+    launch->announced = false;
+    if (group)
+        MW_TRY(mw_step_next(group, &launch->step));
+    launch->bell = group ? mw_group_bell(group) : &launch->workspace->bell;
+    return MW_OK;
+}
+
+/* The ranks compare their calls first, so that a difference is reported as what it is. */
+static mw_status grow_symmetric(attempt *a, int64_t bytes)
+{
+    mw_launch *launch = &a->launch;
+    if (bytes <= launch->workspace->symmetric.bytes)
+        return MW_OK;
+    if (!a->agreed)
+        MW_TRY(mw_headers_exchange(launch));
+    MW_TRY(mw_workspace_grow_symmetric(launch->workspace, bytes));
+    return next_step(launch);
+}
+
+static mw_status reserve_private(attempt *a, const mw_needs *needs)
+{
+    mw_launch *launch = &a->launch;
+    MW_TRY(mw_schedule_reserve(launch));
+    MW_TRY(mw_binding_place(launch, a->call, needs, &a->saved));
+    if (!a->reserving && (launch->options.checked || launch->workspace->checked))
+        MW_TRY(mw_checker_create(&launch->checker));
+    return MW_OK;
+}
+
+static mw_status execute(mw_launch *launch)
+{
+    mw_launch_execute(launch);
+    mw_status status = mw_failure_raise(&launch->failure);
+    if (launch->outcome != MW_FAILED || !launch->workspace->group)
+        return status;
+    if (!launch->announced && status != MW_ERROR_CANCELLED)
+        return refuse(launch, status);
+    mw_group_break(launch->workspace->group, launch->failure.message);
+    return status;
+}
+
+static mw_status try_launch(attempt *a)
+{
+    mw_launch *launch = &a->launch;
+    mw_needs needs;
+    mw_status status = read_options(launch, a->call);
+    if (status == MW_OK)
+        status = mw_binding_shape(launch, a->call, a->reserving, &needs);
+    if (status != MW_OK)
+        return refuse(launch, status);
+    MW_TRY(next_step(launch));
+    MW_TRY(grow_symmetric(a, needs.symmetric_bytes));
+    status = reserve_private(a, &needs);
+    if (status != MW_OK)
+        return refuse(launch, status);
+    return a->reserving ? mw_headers_exchange(launch) : execute(launch);
+}
+
+static mw_status call_locked(mw_program *program, const mw_call *call, bool reserving)
+{
+    mw_workspace *workspace = program->workspace;
+    const mw_sections *image = &program->sections;
+    for (bool agreed = false;; agreed = true) {
+        attempt a = {.launch = {.program = program,
+                                .image = *image,
+                                .workspace = workspace,
+                                .call = reserving ? "reserve" : image->blob + image->image->name,
+                                .terms = call->terms ? call->terms : ""},
+                     .call = call,
+                     .reserving = reserving,
+                     .agreed = agreed};
+        mw_status status = try_launch(&a);
+        mw_checker_destroy(a.launch.checker);
+        if (status != MW_OK || a.launch.outcome == MW_LACKS_ROOM) {
+            mw_saved_release(a.saved);
+            MW_TRY(status);
+            continue;
+        }
+        workspace->successes += !reserving;
+        if (a.saved) {
+            a.saved->program = program->serial;
+            a.saved->launch = workspace->successes;
+            *call->saved = a.saved;
+        }
+        return MW_OK;
+    }
+}
+
+static mw_status call_program(mw_program *program, const mw_call *given, bool reserving)
+{
+    if (!program)
+        return mw_fail(MW_ERROR_ARGUMENT, "the program is null");
+    mw_call call;
+    mw_status status = mw_struct_read("mw_call", given, sizeof call, &call);
+    if (status != MW_OK)
+        call.refusal = status;
+    if (call.saved)
+        *call.saved = NULL;
+    mw_workspace *workspace = program->workspace;
+    MW_TRY(mw_workspace_lock(workspace));
+    status = call_locked(program, &call, reserving);
+    mw_mark *marks = workspace->marks.data;
+    for (int64_t i = 0; i < workspace->marks.count; i++)
+        marks[i].rows = marks[i].settled = status == MW_OK ? marks[i].rows : marks[i].settled;
+    mw_workspace_unlock(workspace);
+    return status;
+}
+
+mw_status mw_program_run(mw_program *program, const mw_call *call)
+{
+    return call_program(program, call, false);
+}
+
+mw_status mw_program_reserve(mw_program *program, const mw_call *call)
+{
+    return call_program(program, call, true);
+}

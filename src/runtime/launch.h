@@ -1,0 +1,94 @@
+/* One launch on the CPU: what its workers share. */
+#ifndef MW_RUNTIME_LAUNCH_H
+#define MW_RUNTIME_LAUNCH_H
+
+#include "base/error.h"
+#include "graph/format.h"
+#include "runtime/workspace.h"
+#include "shmem/step.h"
+
+struct mw_program {
+    mw_workspace *workspace;
+    mw_image *image;
+    mw_sections sections;
+    uint64_t serial;            /* No other program of the process has it. */
+    const mw_task_type **types; /* For each stage. */
+    int32_t *marks;             /* For each tensor with a capacity: its mark in the workspace. */
+    mw_view *views;             /* For each tensor, in the current launch. */
+};
+
+/* Set when the run's event fires, so it needs no clearing between launches. */
+typedef struct mw_run_state {
+    _Alignas(MW_CACHE_LINE) _Atomic int64_t claimed;
+    _Atomic int64_t unfinished;
+    int64_t tiles;
+    int32_t next; /* In a worker's stack of runs that have ended. */
+} mw_run_state;
+
+typedef struct mw_event_state {
+    _Alignas(MW_CACHE_LINE) _Atomic int32_t signals;
+} mw_event_state;
+
+typedef enum mw_outcome {
+    MW_RUNNING,
+    MW_DONE,
+    MW_FAILED,
+    MW_FAILED_TOGETHER, /* All ranks fail alike, and nothing is on its way. */
+    MW_LACKS_ROOM
+} mw_outcome;
+
+typedef struct mw_launch {
+    const mw_program *program;
+    mw_sections image;
+    mw_workspace *workspace;
+    mw_launch_options options;
+    mw_bell *bell;
+    pthread_t caller;
+    int64_t scratch_stride;
+
+    const char *call; /* What the header calls this launch, and its terms. */
+    const char *terms;
+    uint64_t layout; /* A hash of the symmetric tensors' shapes. */
+    mw_step step;
+    bool announced;
+    uint64_t *signals; /* [ranks][signal_stride] */
+    int64_t signal_stride;
+
+    mw_run_state *runs;
+    mw_event_state *events;
+    _Atomic uint64_t *ready;  /* A bit for each position in the queue. */
+    _Atomic uint64_t *parked; /* Likewise, for runs that still wait for other ranks. */
+    int64_t words;
+    struct mw_checker *checker;
+
+    _Alignas(MW_CACHE_LINE) _Atomic int outcome; /* mw_outcome; the first to leave MW_RUNNING. */
+    _Atomic int64_t parked_runs;
+    _Alignas(MW_CACHE_LINE) _Atomic int joined;
+    _Atomic int64_t arrivals; /* Waits that have ended, as a sign of progress. */
+    _Atomic int64_t sent_bytes;
+    mw_failure failure;
+} mw_launch;
+
+/* One thread in a launch. The task comes first, so that a task finds its worker. */
+typedef struct mw_worker {
+    mw_task task;
+    mw_launch *launch;
+    const mw_image_stage *stage; /* The task's. */
+    int index;
+    mw_outcome verdict; /* What the task's end means for the launch, if not MW_RUNNING. */
+    int64_t sent_bytes;
+    uint64_t random;
+} mw_worker;
+
+static inline mw_worker *mw_worker_of(const mw_task *task)
+{
+    return (mw_worker *)task;
+}
+
+/* Ends the launch, unless it has ended. A `status` other than MW_OK is kept, with its message. */
+void mw_launch_end(mw_launch *launch, mw_outcome outcome, mw_status status);
+
+/* Runs the bound launch on its workers, until it has an outcome. */
+void mw_launch_execute(mw_launch *launch);
+
+#endif

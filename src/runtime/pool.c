@@ -1,0 +1,103 @@
+#include "runtime/pool.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/machine.h"
+#include "megaweave/launch.h"
+
+/* Returns false when the pool closes. */
+static bool take_seat(mw_pool *pool)
+{
+    mw_waiter waiter = mw_waiter_begin(&pool->start);
+    waiter.patient = true;
+    int seats = 0;
+    while ((seats = atomic_load_explicit(&pool->seats, memory_order_relaxed)) >= 0) {
+        if (!seats)
+            mw_waiter_pause(&waiter);
+        else if (atomic_compare_exchange_weak(&pool->seats, &seats, seats - 1))
+            break;
+    }
+    mw_waiter_end(&waiter);
+    return seats > 0;
+}
+
+static void *serve(void *context)
+{
+    mw_pool *pool = context;
+    pthread_setname_np(pthread_self(), "megaweave");
+    while (take_seat(pool)) {
+        pool->work(pool->argument);
+        atomic_fetch_add(&pool->returned, 1);
+        mw_bell_ring(&pool->finish);
+    }
+    return NULL;
+}
+
+/* The new threads leave signals to the host program's, except for their own faults. */
+static void add_threads(mw_pool *pool, int count)
+{
+    static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF};
+    sigset_t blocked;
+    sigset_t before;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < sizeof faults / sizeof *faults; i++)
+        sigdelset(&blocked, faults[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    mw_array *threads = &pool->threads;
+    while (threads->count < count &&
+           mw_array_append(threads, NULL, 1, sizeof(pthread_t)) == MW_OK) {
+        if (pthread_create((pthread_t *)threads->data + threads->count - 1, NULL, serve, pool)) {
+            threads->count--;
+            break;
+        }
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+void mw_pool_run(void *context, int count, void (*work)(void *), void *argument)
+{
+    mw_pool *pool = context;
+    if (pool->threads.count < count - 1)
+        add_threads(pool, count - 1);
+    pool->work = work;
+    pool->argument = argument;
+    atomic_store_explicit(&pool->returned, 0, memory_order_relaxed);
+    atomic_store_explicit(&pool->seats, count - 1, memory_order_release);
+    mw_bell_ring(&pool->start);
+    work(argument);
+    int joined = count - 1 - atomic_exchange(&pool->seats, 0);
+    mw_waiter waiter = mw_waiter_begin(&pool->finish);
+    while (atomic_load_explicit(&pool->returned, memory_order_acquire) < joined)
+        mw_waiter_pause(&waiter);
+    mw_waiter_end(&waiter);
+}
+
+void mw_pool_close(mw_pool *pool)
+{
+    atomic_store(&pool->seats, -1);
+    mw_bell_ring(&pool->start);
+    for (int64_t i = 0; i < pool->threads.count; i++)
+        pthread_join(((pthread_t *)pool->threads.data)[i], NULL);
+    mw_pool_forget(pool);
+}
+
+void mw_pool_forget(mw_pool *pool)
+{
+    free(pool->threads.data);
+    memset(pool, 0, sizeof *pool);
+}
+
+void mw_team_run_openmp(void *context, int count, void (*work)(void *), void *argument)
+{
+    void (*parallel)(void (*)(void *), void *, unsigned, unsigned) = NULL;
+    memcpy((void *)&parallel, (const void *)&context, sizeof parallel);
+    parallel(work, argument, (unsigned)count, 0);
+}
+
+int mw_default_workers(void)
+{
+    return mw_machine_cores();
+}

@@ -1,0 +1,95 @@
+/* Making an image ready to run. */
+#include <stdlib.h>
+
+#include "runtime/headers.h"
+#include "runtime/registry.h"
+#include "runtime/saved.h"
+
+static mw_status find_types(mw_program *program)
+{
+    const mw_sections *image = &program->sections;
+    for (int64_t s = 0; s < image->image->stages.count; s++) {
+        const mw_image_stage *stage = &image->stages[s];
+        const char *name = image->blob + stage->task;
+        if (stage->wait == MW_WAIT_ARRIVAL)
+            continue;
+        const mw_task_type *type = mw_headers_task(name);
+        program->types[s] = type = type ? type : mw_registry_find(name);
+        if (!type || (stage->own_regions && !type->region))
+            return mw_fail(MW_ERROR_ARGUMENT, "stage \"%s\" needs task type \"%s\", which %s",
+                           image->blob + stage->name, name,
+                           type ? "has no `region`" : "is not registered");
+    }
+    return MW_OK;
+}
+
+static mw_status find_marks(mw_program *program)
+{
+    const mw_sections *image = &program->sections;
+    MW_TRY(mw_workspace_lock(program->workspace));
+    mw_status status = MW_OK;
+    for (int64_t t = 1; t < image->image->tensors.count && status == MW_OK; t++)
+        if (image->tensors[t].capacity)
+            status = mw_workspace_mark(program->workspace, image->blob + image->tensors[t].capacity,
+                                       &program->marks[t]);
+    mw_workspace_unlock(program->workspace);
+    return status;
+}
+
+static mw_status prepare(mw_program *program, const mw_image *image)
+{
+    static _Atomic uint64_t serials;
+    MW_TRY(mw_image_copy(image, &program->image));
+    if (image->ranks != program->workspace->ranks)
+        return mw_fail(MW_ERROR_ARGUMENT, "the graph is for %d ranks, and the workspace has %d",
+                       image->ranks, program->workspace->ranks);
+    program->sections = mw_image_sections(program->image);
+    program->serial = ++serials;
+    program->types = (const mw_task_type **)calloc((size_t)image->stages.count + 1, sizeof(void *));
+    program->marks = calloc((size_t)image->tensors.count, sizeof *program->marks);
+    program->views = calloc((size_t)image->tensors.count, sizeof *program->views);
+    if (!program->types || !program->marks || !program->views)
+        return mw_fail(MW_ERROR_MEMORY, "out of memory for a program");
+    MW_TRY(find_types(program));
+    return find_marks(program);
+}
+
+mw_status mw_program_create(mw_workspace *workspace, const mw_image *image, mw_program **program)
+{
+    if (!workspace || !program)
+        return mw_fail(MW_ERROR_ARGUMENT, "mw_program_create got a null pointer");
+    *program = NULL;
+    mw_program *made = calloc(1, sizeof *made);
+    if (!made)
+        return mw_fail(MW_ERROR_MEMORY, "out of memory for a program");
+    made->workspace = workspace;
+    mw_workspace_retain(workspace);
+    mw_status status = prepare(made, image);
+    if (status == MW_OK)
+        *program = made;
+    else
+        mw_program_destroy(made);
+    return status;
+}
+
+void mw_program_destroy(mw_program *program)
+{
+    if (!program)
+        return;
+    mw_workspace_release(program->workspace);
+    mw_image_destroy(program->image);
+    free((void *)program->types);
+    free(program->marks);
+    free(program->views);
+    free(program);
+}
+
+const mw_image *mw_program_image(const mw_program *program)
+{
+    return program ? program->image : NULL;
+}
+
+int mw_saved_is_from(const mw_saved *saved, const mw_program *program)
+{
+    return saved && program && saved->program == program->serial;
+}

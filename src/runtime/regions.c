@@ -1,0 +1,64 @@
+#include "runtime/regions.h"
+
+mw_region mw_share_rows(const mw_launch *launch, const mw_image_stage *stage, mw_tensor tensor,
+                        int64_t group)
+{
+    const mw_image_tensor *record = &launch->image.tensors[tensor];
+    const mw_view *view = &launch->program->views[tensor];
+    mw_range rows = {0, view->rows};
+    mw_range parts = mw_range_scale((mw_range){group, group + 1}, stage->groups, record->parts);
+    if (record->bounds) {
+        const mw_view *bounds = &launch->program->views[record->bounds];
+        rows =
+            (mw_range){mw_table_read(bounds, parts.first, 0), mw_table_read(bounds, parts.end, 0)};
+    } else if (!record->scattered) {
+        int64_t each = mw_round_up(mw_divide_up(view->rows, record->parts), record->grain);
+        rows = (mw_range){mw_min(view->rows, mw_times(parts.first, each)),
+                          mw_min(view->rows, mw_times(parts.end, each))};
+    }
+    return (mw_region){.row = rows.first, .rows = rows.end - rows.first, .columns = view->columns};
+}
+
+mw_region mw_access_share(const mw_worker *worker, const mw_image_access *access)
+{
+    const mw_view *view = &worker->task.views[access->tensor];
+    if (access->span == MW_OWN && view->data)
+        return mw_share_rows(worker->launch, worker->stage, access->tensor, worker->task.group);
+    return (mw_region){.rows = view->data ? view->rows : 0, .columns = view->columns};
+}
+
+static const mw_image_access *find_access(const mw_worker *worker, int index)
+{
+    static const mw_image_access none = {.span = MW_ALL};
+    return index >= 0 && index < worker->stage->accesses
+               ? &worker->launch->image.accesses[worker->stage->first_access + index]
+               : &none;
+}
+
+mw_region mw_task_region(const mw_task *task, int access)
+{
+    const mw_worker *worker = mw_worker_of(task);
+    const mw_launch *launch = worker->launch;
+    const mw_image_access *record = find_access(worker, access);
+    mw_region region = mw_access_share(worker, record);
+    if (record->tile_columns) {
+        region.column = mw_min(region.columns, mw_times(task->tile, record->tile_columns));
+        region.columns = mw_min(region.columns - region.column, record->tile_columns);
+    }
+    if (worker->stage->own_regions && !record->implied && task->views[record->tensor].data)
+        launch->program->types[worker->stage - launch->image.stages]->region(
+            task, access, record->tensor, &region);
+    return region;
+}
+
+mw_view mw_task_operand(const mw_task *task, int access)
+{
+    mw_view view = task->views[find_access(mw_worker_of(task), access)->tensor];
+    mw_region region = mw_task_region(task, access);
+    if (view.data)
+        view.data = (char *)view.data +
+                    (region.row * view.stride + region.column) * (int64_t)mw_dtype_size(view.dtype);
+    view.rows = region.rows;
+    view.columns = region.columns;
+    return view;
+}

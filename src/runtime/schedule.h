@@ -1,0 +1,35 @@
+/* Which task runs next. Any worker may call these at any time, and none of them blocks.
+ *
+ * A run's end releases what its tiles wrote, and a claim acquires all that precedes the run. */
+#ifndef MW_RUNTIME_SCHEDULE_H
+#define MW_RUNTIME_SCHEDULE_H
+
+#include "runtime/launch.h"
+
+/* A signal that a run lacks. */
+typedef struct mw_shortfall {
+    const char *stage;
+    int64_t group;
+    int rank;
+    uint64_t wanted, seen;
+} mw_shortfall;
+
+/* Gives the launch its counters. Called before the workers start. */
+mw_status mw_schedule_reserve(mw_launch *launch);
+
+/* Makes ready what waits for nothing. */
+void mw_schedule_start(mw_launch *launch);
+
+/* Takes a tile of the first ready run, and describes it in the worker's task. */
+bool mw_schedule_claim(mw_worker *worker);
+
+/* The worker's tile is done. */
+void mw_schedule_finish(mw_worker *worker);
+
+/* Makes ready the parked runs whose signals have come. */
+void mw_schedule_poll(mw_launch *launch);
+
+/* Finds a parked run that lacks a signal from `rank`. */
+bool mw_schedule_awaits(const mw_launch *launch, int rank, mw_shortfall *shortfall);
+
+#endif

@@ -1,0 +1,17 @@
+/* What keeps a wait from lasting forever: the cancel hook, the news of other ranks, and a deadline.
+ * The calling thread looks at them once a tick. */
+#ifndef MW_RUNTIME_WATCH_H
+#define MW_RUNTIME_WATCH_H
+
+#include "runtime/schedule.h"
+
+/* `cancel` may be null. */
+mw_status mw_watch_cancel(const mw_cancel *cancel);
+
+/* Fails if the wait for `shortfall`, which has seen no progress for `idle_ns`, is over time. */
+mw_status mw_watch_deadline(const mw_shmem *group, const mw_shortfall *shortfall, int64_t idle_ns);
+
+/* All three, for everything that the launch waits for. */
+mw_status mw_watch_launch(mw_launch *launch, int64_t idle_ns);
+
+#endif

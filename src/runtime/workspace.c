@@ -1,0 +1,229 @@
+#include "runtime/workspace.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/environment.h"
+#include "base/error.h"
+#include "runtime/headers.h"
+#include "runtime/saved.h"
+#include "shmem/step.h"
+
+static _Atomic unsigned forks;
+static pthread_mutex_t renewal = PTHREAD_MUTEX_INITIALIZER;
+
+static void count_fork(void)
+{
+    forks++;
+    pthread_mutex_init(&renewal, NULL);
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, count_fork);
+}
+
+static void make_lock(mw_workspace *workspace)
+{
+    pthread_mutexattr_t attributes;
+    pthread_mutexattr_init(&attributes);
+    pthread_mutexattr_settype(&attributes, PTHREAD_MUTEX_ERRORCHECK);
+    pthread_mutex_init(&workspace->lock, &attributes);
+    pthread_mutexattr_destroy(&attributes);
+    workspace->forks = forks;
+}
+
+/* A forked child has neither the pool's threads nor the one that may have held the lock. */
+static void renew_after_fork(mw_workspace *workspace)
+{
+    if (workspace->forks == forks)
+        return;
+    pthread_mutex_lock(&renewal);
+    if (workspace->forks != forks) {
+        mw_pool_forget(&workspace->pool);
+        workspace->bell.sleepers = 0;
+        workspace->default_workers = mw_default_workers();
+        make_lock(workspace);
+    }
+    pthread_mutex_unlock(&renewal);
+}
+
+mw_status mw_workspace_create(mw_shmem *group, mw_workspace **workspace)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    if (!workspace)
+        return mw_fail(MW_ERROR_ARGUMENT, "mw_workspace_create needs a place for the workspace");
+    *workspace = NULL;
+    int ranks = group ? mw_shmem_ranks(group) : 1;
+    if (ranks < 1)
+        return mw_fail(MW_ERROR_STATE, "the workspace's group is closed");
+    mw_workspace *made = aligned_alloc(MW_CACHE_LINE, sizeof *made);
+    void *header = malloc(MW_STEP_PAYLOAD_BYTES(ranks));
+    if (!made || !header) {
+        free(made);
+        free(header);
+        return mw_fail(MW_ERROR_MEMORY, "out of memory for a workspace");
+    }
+    const char *check = mw_environment("MEGAWEAVE_CHECK");
+    memset(made, 0, sizeof *made);
+    made->users = 1;
+    made->group = ranks > 1 ? group : NULL;
+    made->rank = group ? mw_shmem_rank(group) : 0;
+    made->ranks = ranks;
+    made->default_workers = mw_default_workers();
+    made->checked = check && strcmp(check, "0") != 0;
+    made->header = header;
+    make_lock(made);
+    *workspace = made;
+    return MW_OK;
+}
+
+mw_status mw_workspace_lock(mw_workspace *workspace)
+{
+    if (!workspace)
+        return mw_fail(MW_ERROR_ARGUMENT, "the workspace is null");
+    renew_after_fork(workspace);
+    if (pthread_mutex_lock(&workspace->lock) == EDEADLK)
+        return mw_fail(MW_ERROR_STATE, "the workspace was called from inside one of its calls");
+    if (workspace->destroyed) {
+        mw_workspace_unlock(workspace);
+        return mw_fail(MW_ERROR_STATE, "the workspace is destroyed");
+    }
+    return MW_OK;
+}
+
+void mw_workspace_unlock(mw_workspace *workspace)
+{
+    pthread_mutex_unlock(&workspace->lock);
+}
+
+static void release_private(mw_workspace *workspace)
+{
+    mw_saved_drain(workspace);
+    mw_pages_release(&workspace->schedule);
+    mw_pages_release(&workspace->tensors);
+    mw_pages_release(&workspace->scratch);
+}
+
+void mw_workspace_retain(mw_workspace *workspace)
+{
+    workspace->users++;
+}
+
+void mw_workspace_release(mw_workspace *workspace)
+{
+    if (--workspace->users)
+        return;
+    release_private(workspace);
+    for (int64_t i = 0; i < workspace->marks.count; i++)
+        free(((mw_mark *)workspace->marks.data)[i].name);
+    free(workspace->marks.data);
+    free(workspace->header);
+    free(workspace);
+}
+
+void mw_workspace_destroy(mw_workspace *workspace)
+{
+    if (!workspace || mw_workspace_lock(workspace) != MW_OK)
+        return;
+    workspace->destroyed = true;
+    mw_pool_close(&workspace->pool);
+    release_private(workspace);
+    mw_workspace_unlock(workspace);
+    mw_workspace_release(workspace);
+}
+
+int mw_workspace_rank(const mw_workspace *workspace)
+{
+    return workspace ? workspace->rank : -1;
+}
+
+int mw_workspace_ranks(const mw_workspace *workspace)
+{
+    return workspace ? workspace->ranks : -1;
+}
+
+mw_status mw_workspace_mark(mw_workspace *workspace, const char *name, int32_t *index)
+{
+    for (*index = 0; *index < workspace->marks.count; ++*index)
+        if (strcmp(((mw_mark *)workspace->marks.data)[*index].name, name) == 0)
+            return MW_OK;
+    mw_mark mark = {.name = strdup(name)};
+    if (mark.name && mw_array_append(&workspace->marks, &mark, 1, sizeof mark) == MW_OK)
+        return MW_OK;
+    free(mark.name);
+    return mw_fail(MW_ERROR_MEMORY, "out of memory for capacity \"%s\"", name);
+}
+
+mw_status mw_workspace_grow(mw_workspace *workspace, mw_pages *pages, int64_t bytes,
+                            const char *what)
+{
+    if (bytes <= pages->bytes)
+        return MW_OK;
+    workspace->stats.growths++;
+    /* Pages that nothing touches cost nothing, and the spare ones save a slowly rising size from
+     * paying for fresh pages at each call. */
+    if (mw_pages_reserve(pages, mw_plus(bytes, bytes / 4), what) == MW_OK)
+        return MW_OK;
+    return mw_pages_reserve(pages, bytes, what);
+}
+
+static mw_status release_symmetric(mw_workspace *workspace)
+{
+    if (workspace->symmetric.data)
+        MW_TRY(mw_shmem_free(workspace->group, workspace->symmetric.data));
+    workspace->symmetric = (mw_pages){0};
+    return MW_OK;
+}
+
+mw_status mw_workspace_grow_symmetric(mw_workspace *workspace, int64_t bytes)
+{
+    if (bytes <= workspace->symmetric.bytes)
+        return MW_OK;
+    workspace->stats.growths++;
+    MW_TRY(release_symmetric(workspace));
+    void *block = NULL;
+    MW_TRY(mw_shmem_alloc(workspace->group, (size_t)bytes, MW_CACHE_LINE, &block));
+    workspace->symmetric = (mw_pages){.data = block, .bytes = bytes};
+    return MW_OK;
+}
+
+mw_status mw_workspace_trim(mw_workspace *workspace)
+{
+    MW_TRY(mw_workspace_lock(workspace));
+    mw_status status = workspace->group ? mw_shmem_barrier(workspace->group) : MW_OK;
+    if (status == MW_OK)
+        status = release_symmetric(workspace);
+    if (status == MW_OK) {
+        release_private(workspace);
+        mw_mark *marks = workspace->marks.data;
+        for (int64_t i = 0; i < workspace->marks.count; i++)
+            marks[i].rows = marks[i].settled = 0;
+    }
+    mw_workspace_unlock(workspace);
+    return status;
+}
+
+mw_status mw_workspace_refuse(mw_workspace *workspace, const char *reason)
+{
+    char copy[MW_MESSAGE_BYTES];
+    strncpy(copy, reason && *reason ? reason : "no reason was given", sizeof copy - 1);
+    copy[sizeof copy - 1] = '\0';
+    MW_TRY(mw_workspace_lock(workspace));
+    mw_status status = mw_headers_refuse(workspace, copy, NULL);
+    mw_workspace_unlock(workspace);
+    return status;
+}
+
+mw_status mw_workspace_query(mw_workspace *workspace, mw_workspace_stats *stats)
+{
+    MW_TRY(mw_workspace_lock(workspace));
+    mw_workspace_stats ours = workspace->stats;
+    ours.private_bytes =
+        workspace->schedule.bytes + workspace->tensors.bytes + workspace->scratch.bytes;
+    ours.symmetric_bytes = workspace->symmetric.bytes;
+    mw_workspace_unlock(workspace);
+    return mw_struct_write("mw_workspace_stats", &ours, sizeof ours, stats);
+}

@@ -1,0 +1,63 @@
+/* What the programs of a workspace share. All of it is under the workspace's lock, unless atomic.
+ */
+#ifndef MW_RUNTIME_WORKSPACE_H
+#define MW_RUNTIME_WORKSPACE_H
+
+#include <pthread.h>
+
+#include "base/pages.h"
+#include "megaweave/program.h"
+#include "runtime/pool.h"
+
+/* The rows that tensors of one capacity get. It is the same on all ranks. */
+typedef struct mw_mark {
+    char *name;
+    int64_t rows;
+    int64_t settled; /* What `rows` falls back to if the call that raised it fails. */
+} mw_mark;
+
+struct mw_workspace {
+    mw_pool pool;
+    mw_bell bell; /* Idle workers sleep on it, unless there is a group. */
+    pthread_mutex_t lock;
+    _Atomic unsigned forks; /* The process's count when `lock` and `pool` were made. */
+    _Atomic int users;      /* The creator, the programs and the saved values. */
+    bool destroyed;
+
+    mw_shmem *group; /* Null for one rank. */
+    int rank, ranks;
+    int default_workers;
+    bool checked;
+
+    mw_array marks;
+    mw_pages schedule; /* The counters of a launch, which leaves them all zero if it succeeds. */
+    bool schedule_is_dirty;
+    mw_pages tensors; /* Each launch lays its scratch tensors out anew. */
+    mw_pages scratch; /* The workers'. */
+    mw_pages symmetric;
+    void *header; /* Room for the header that this rank sends. */
+
+    _Atomic(mw_saved *) released; /* A stack that any thread pushes to. */
+    mw_saved *pooled;
+    int64_t successes;
+    mw_workspace_stats stats;
+};
+
+/* Fails if the workspace is destroyed, or if this thread is inside one of its calls. */
+mw_status mw_workspace_lock(mw_workspace *workspace);
+void mw_workspace_unlock(mw_workspace *workspace);
+
+void mw_workspace_retain(mw_workspace *workspace);
+void mw_workspace_release(mw_workspace *workspace);
+
+/* The index of the mark called `name`, which is made if it is new. */
+mw_status mw_workspace_mark(mw_workspace *workspace, const char *name, int32_t *index);
+
+/* Makes room in one of the workspace's private buffers, with some to spare. */
+mw_status mw_workspace_grow(mw_workspace *workspace, mw_pages *pages, int64_t bytes,
+                            const char *what);
+
+/* Collective. */
+mw_status mw_workspace_grow_symmetric(mw_workspace *workspace, int64_t bytes);
+
+#endif
