@@ -20,6 +20,7 @@
 #include "megaweave/activation.h"
 #include "megaweave/dtype.h"
 #include "megaweave/launch.h"
+#include "megaweave/program.h"
 #include "megaweave/workspace.h"
 
 #ifdef __cplusplus
@@ -29,7 +30,7 @@ extern "C" {
 typedef struct mw_moe mw_moe;
 
 /* What a forward pass keeps for its backward pass, beside the caller's own inputs. */
-typedef struct mw_moe_saved mw_moe_saved;
+typedef mw_saved mw_moe_saved;
 
 typedef struct mw_moe_options {
     size_t size;      /* sizeof(mw_moe_options) */
@@ -80,7 +81,8 @@ typedef struct mw_moe_inputs {
     int recompute; /* Keep no pre-activation values: the backward pass computes them again. */
 } mw_moe_inputs;
 
-/* Where the gradient of a weight or a bias goes. It has its parameter's shape and any float dtype.
+/* Where the gradient of a weight or a bias goes. It has its parameter's shape and any float dtype,
+ * and each expert's part lies after the one before.
  */
 typedef struct mw_moe_gradient {
     void *data;
@@ -127,7 +129,7 @@ MW_API mw_status mw_moe_forward(mw_moe *moe, const mw_moe_inputs *inputs,
 
 /* Collective. `inputs` holds the same values as in the forward pass that made `saved`, and `dy` is
  * [T, H]. A handle serves any number of backward passes, in any order that all ranks share. With a
- * null handle the pre-activation values are computed again. */
+ * null handle on all ranks, the pre-activation values are computed again. */
 MW_API mw_status mw_moe_backward(mw_moe *moe, const mw_moe_inputs *inputs,
                                  const mw_moe_saved *saved, const void *dy,
                                  const mw_launch_options *options,

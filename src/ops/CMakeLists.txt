@@ -1,0 +1,3 @@
+mw_layer(ops SOURCES moe/arguments.c moe/combine.c moe/exchange.c moe/gradients.c moe/moe.c
+                     moe/plan.c moe/products.c moe/route.c moe/shape.c moe/stages.c moe/tensors.c
+                     moe/tiling.c)

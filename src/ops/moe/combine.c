@@ -1,0 +1,80 @@
+/* At home: each token's results, from this rank and from others, summed in slot order. Scratch
+ * holds an address and a float for each of the K slots. */
+#include "ops/moe/tasks.h"
+
+static mw_region tokens_of(const mw_task *task)
+{
+    int64_t each = ((const int64_t *)mw_moe_data(task, MOE_COMBINE))[1];
+    int64_t first = task->tile * each;
+    return (mw_region){.row = first,
+                       .rows = mw_min(each, mw_moe_view(task, MOE_IDS)->rows - first)};
+}
+
+/* Other ranks return results in the order of the positions, less those that stayed at home. */
+static const float *find(const mw_task *task, int64_t position, mw_moe_port own,
+                         mw_moe_port foreign)
+{
+    const int64_t *home = (const int64_t *)mw_moe_data(task, MOE_STARTS) + task->rank;
+    const int64_t *own_rows = mw_moe_data(task, MOE_OWN_ROWS);
+    if (position >= home[0] && position < home[1])
+        return mw_moe_row(mw_moe_view(task, own), own_rows[position - home[0]]);
+    return mw_moe_row(mw_moe_view(task, foreign),
+                      position < home[0] ? position : position - (home[1] - home[0]));
+}
+
+static void sum_results(const mw_task *task, int64_t token, const int64_t *positions)
+{
+    const mw_moe_layer *layer = mw_moe_layer_of(task);
+    const mw_moe_record *records = mw_moe_data(task, MOE_RECORDS);
+    const float **rows = (const float **)task->scratch;
+    float *weights = (float *)(rows + layer->shape.top_k);
+    int64_t terms = 0;
+    for (int64_t k = 0; k < layer->shape.top_k; k++) {
+        if (positions[k] < 0)
+            continue;
+        rows[terms] = find(task, positions[k], MOE_RESULTS, MOE_RESULTS_IN);
+        weights[terms++] = layer->is_backward ? 1 : records[positions[k]].weight;
+    }
+    const mw_view *sum = mw_moe_view(task, MOE_SUM);
+    mw_moe_settings_of(task)->kernels->sum_rows(rows, weights, terms, sum->columns,
+                                                mw_moe_row(sum, token), sum->dtype);
+}
+
+static void gather_scores(const mw_task *task, int64_t token, const int64_t *positions)
+{
+    const mw_view *out = mw_moe_view(task, MOE_ROUTING_GRADIENT);
+    float *scores = task->scratch;
+    for (int64_t k = 0; k < out->columns; k++)
+        scores[k] = positions[k] < 0 ? 0 : *find(task, positions[k], MOE_SCORES, MOE_SCORES_IN);
+    mw_moe_settings_of(task)->kernels->convert(scores, MW_FLOAT32, out->columns,
+                                               mw_moe_row(out, token), out->dtype);
+}
+
+static mw_status combine(const mw_task *task)
+{
+    const int64_t *positions = mw_moe_data(task, MOE_POSITIONS);
+    int64_t top_k = mw_moe_layer_of(task)->shape.top_k;
+    mw_region tokens = tokens_of(task);
+    for (int64_t token = tokens.row; token < tokens.row + tokens.rows; token++) {
+        if (mw_moe_has_results(task))
+            sum_results(task, token, positions + token * top_k);
+        if (mw_moe_has_scores(task))
+            gather_scores(task, token, positions + token * top_k);
+    }
+    return MW_OK;
+}
+
+static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region *region)
+{
+    (void)access;
+    const mw_tensor *tensors = mw_moe_layer_of(task)->tensors;
+    if (tensor != tensors[MOE_SUM] && tensor != tensors[MOE_ROUTING_GRADIENT] &&
+        tensor != tensors[MOE_POSITIONS])
+        return;
+    mw_region tokens = tokens_of(task);
+    region->row = tokens.row;
+    region->rows = tokens.rows;
+}
+
+const mw_task_type mw_moe_task_combine = {
+    .size = sizeof(mw_task_type), .name = "moe.combine", .run = combine, .region = narrow};

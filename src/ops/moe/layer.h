@@ -1,0 +1,212 @@
+/* The MoE layer's tensors, and what all its tasks know.
+ *
+ * A slot is one of a token's K choices. The token's home rank sorts its slots by expert, and a
+ * slot's place in that order is its position. The expert's rank lists the slots that it computes by
+ * expert, then source rank, then position, and a slot's place in that list is its row. */
+#ifndef MW_OPS_MOE_LAYER_H
+#define MW_OPS_MOE_LAYER_H
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "kernels/kernels.h"
+#include "megaweave/moe.h"
+#include "megaweave/task.h"
+
+typedef enum mw_moe_port {
+    /* The caller's. The parameters, and their gradients, are in the order of mw_moe_part. */
+    MOE_NONE,
+    MOE_SETTINGS, /* An mw_moe_settings. */
+    MOE_X,
+    MOE_IDS,
+    MOE_ROUTING,
+    MOE_W1,
+    MOE_W2,
+    MOE_B1,
+    MOE_B2,
+    MOE_SUM, /* y, or the gradient of x. */
+    MOE_DY,
+    MOE_ROUTING_GRADIENT,
+    MOE_W1_GRADIENT,
+    MOE_W2_GRADIENT,
+    MOE_B1_GRADIENT,
+    MOE_B2_GRADIENT,
+    MOE_SAVED, /* For each row, (g, u). */
+
+    /* At home. */
+    MOE_POSITIONS,   /* For each slot; -1 if it is masked. */
+    MOE_RECORDS,     /* For each position, an mw_moe_record. */
+    MOE_STARTS,      /* For each rank and the end, the first position that goes there. */
+    MOE_SENT_TOKENS, /* From a rank's first position on: the tokens that travel there, in order. */
+    MOE_LAST_SENT,   /* For each token, its latest place in that list. */
+    MOE_NOTE,        /* See mw_moe_note_at. */
+    MOE_PEERS,       /* For each rank, an mw_moe_peer. */
+    MOE_HEADERS,
+    MOE_OWN_ROWS, /* For each position that stays at home, its row. */
+
+    /* What other ranks send, and how much of it each part awaits. */
+    MOE_RECORDS_IN,
+    MOE_X_IN,
+    MOE_DY_IN,
+    MOE_RESULTS_IN,
+    MOE_SCORES_IN,
+    MOE_RECORDS_DUE,
+    MOE_X_DUE,
+    MOE_DY_DUE,
+    MOE_RESULTS_DUE,
+    MOE_SCORES_DUE,
+
+    /* At the experts. */
+    MOE_BOUNDS,   /* For each expert and the end, its first row. */
+    MOE_SEGMENTS, /* For each expert and source rank, an mw_moe_segment. */
+    MOE_TILES,    /* For each expert and job, the count of tiles. */
+    MOE_BLOCKS,   /* For each expert and job, an mw_moe_block. */
+    MOE_COMBINE,  /* The count of tiles that sum results, and the tokens in each. */
+    MOE_X_ROWS,   /* For each row, the address of its token in x or in what arrived. */
+    MOE_DY_ROWS,
+    MOE_ROW_WEIGHTS,
+    MOE_HIDDEN,       /* act(g, u). Backward: its gradient, and then weight * act(g, u). */
+    MOE_PRE_GRADIENT, /* Of (g, u). Recomputed values pass through it. */
+    MOE_RESULTS,      /* For each row, the expert's output, or its share of the gradient of x. */
+    MOE_SCORES,       /* For each row, the gradient of its routing weight. */
+    MOE_PORTS
+} mw_moe_port;
+
+typedef enum mw_moe_part {
+    MOE_PART_W1,
+    MOE_PART_W2,
+    MOE_PART_B1,
+    MOE_PART_B2,
+    MOE_PARTS
+} mw_moe_part;
+
+/* The stages that have one group an expert. The gradients are in the order of mw_moe_part. */
+typedef enum mw_moe_job {
+    MOE_JOB_GATE_UP,
+    MOE_JOB_DOWN,
+    MOE_JOB_RETURN,
+    MOE_JOB_BACK_DOWN,
+    MOE_JOB_BACK_ACTIVATION,
+    MOE_JOB_BACK_GATE_UP,
+    MOE_JOB_W1_GRADIENT,
+    MOE_JOB_W2_GRADIENT,
+    MOE_JOB_B1_GRADIENT,
+    MOE_JOB_B2_GRADIENT,
+    MOE_JOBS
+} mw_moe_job;
+
+typedef struct mw_moe_shape {
+    int64_t hidden, intermediate, experts, top_k;
+    int64_t pre; /* The outputs of W1: I or 2I. */
+    int64_t first_expert, local_experts;
+    mw_activation activation; /* With its defaults filled in. */
+    int32_t interleaved;
+    int32_t rank, ranks;
+} mw_moe_shape;
+
+/* The parameters of every stage. */
+typedef struct mw_moe_layer {
+    mw_moe_shape shape;
+    mw_tensor tensors[MOE_PORTS]; /* 0 for a port that this graph lacks. */
+    int32_t is_backward;
+    int32_t job; /* An mw_moe_job, or for a stage that sends tokens, the port that it sends. */
+} mw_moe_layer;
+
+/* How a parameter or its gradient lies in memory, in elements. A bias is a matrix of one row. */
+typedef struct mw_moe_matrix {
+    int64_t expert_stride, row_stride;
+    int64_t rows, columns;
+    bool out_in; /* Its rows are the outputs. */
+    bool accumulate;
+} mw_moe_matrix;
+
+/* What may change from call to call, beside the tensors. */
+typedef struct mw_moe_settings {
+    const mw_kernels *kernels;
+    unsigned wanted;
+    mw_moe_matrix parameters[MOE_PARTS];
+    mw_moe_matrix gradients[MOE_PARTS];
+} mw_moe_settings;
+
+typedef struct mw_moe_record {
+    int64_t token; /* At home its number, and elsewhere its place among those sent there. */
+    int32_t expert;
+    float weight;
+} mw_moe_record;
+
+/* Where a rank's share lies in the tensors that this rank and that one receive. */
+typedef struct mw_moe_peer {
+    int64_t our_record, our_token, our_result; /* What this rank sends begins here, over there. */
+    int64_t their_record, their_token;         /* What that rank sends begins here. */
+    int64_t their_records;
+    int64_t needs_x;
+} mw_moe_peer;
+
+/* The rows of one expert that one rank sent, and where their results go over there. */
+typedef struct mw_moe_segment {
+    int64_t row, rows, result;
+} mw_moe_segment;
+
+/* The size of a job's tiles. */
+typedef struct mw_moe_block {
+    int64_t rows, columns;
+} mw_moe_block;
+
+/* A rank's note says for each rank how many tokens and slots go there, and whether it needs x. */
+enum {
+    MOE_NOTE_TOKENS,
+    MOE_NOTE_SLOTS,
+    MOE_NOTE_NEEDS_X
+};
+
+static inline int64_t mw_moe_note_at(int field, int ranks, int rank)
+{
+    return (int64_t)field * ranks + rank;
+}
+
+static inline int64_t mw_moe_first_expert(int64_t experts, int ranks, int rank)
+{
+    return experts * rank / ranks;
+}
+
+/* A rank without experts still has one group, which is always empty. */
+static inline int64_t mw_moe_groups(const mw_moe_shape *shape)
+{
+    return mw_max(1, shape->local_experts);
+}
+
+static inline const mw_moe_layer *mw_moe_layer_of(const mw_task *task)
+{
+    return task->params;
+}
+
+static inline const mw_view *mw_moe_view(const mw_task *task, mw_moe_port port)
+{
+    return &task->views[mw_moe_layer_of(task)->tensors[port]];
+}
+
+static inline void *mw_moe_data(const mw_task *task, mw_moe_port port)
+{
+    return mw_moe_view(task, port)->data;
+}
+
+static inline const mw_moe_settings *mw_moe_settings_of(const mw_task *task)
+{
+    return mw_moe_data(task, MOE_SETTINGS);
+}
+
+/* Row `row` of a view of floats. */
+static inline void *mw_moe_row(const mw_view *view, int64_t row)
+{
+    return (char *)view->data + row * view->stride * mw_float_size(view->dtype);
+}
+
+/* Where an expert's parameter or gradient begins, `offset` elements on. Null if there is none. */
+static inline void *mw_moe_expert_data(const mw_view *view, const mw_moe_matrix *matrix,
+                                       int64_t expert, int64_t offset)
+{
+    return view->data ? (char *)view->data +
+                            (expert * matrix->expert_stride + offset) * mw_float_size(view->dtype)
+                      : NULL;
+}
+
+#endif

@@ -1,0 +1,217 @@
+/* The layer's public calls. Each binds its arguments and runs one of two programs. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ops/moe/arguments.h"
+#include "ops/moe/graph.h"
+
+enum {
+    FORWARD,
+    BACKWARD,
+    LAYER_TERMS_BYTES = 400,
+    CALL_TERMS_BYTES = 600
+};
+
+struct mw_moe {
+    mw_moe_layer layers[2];
+    mw_program *programs[2];
+    char terms[LAYER_TERMS_BYTES];
+};
+
+static mw_status build(mw_workspace *workspace, mw_moe_layer *layer, mw_program **program)
+{
+    const mw_kernels *kernels = NULL;
+    mw_graph *graph = NULL;
+    mw_image *image = NULL;
+    MW_TRY(mw_kernels_get(&kernels));
+    MW_TRY(mw_graph_create(layer->is_backward ? "moe backward" : "moe forward", layer->shape.ranks,
+                           &graph));
+    mw_moe_add_tensors(graph, layer);
+    mw_moe_add_stages(graph, kernels, layer);
+    mw_status status = mw_graph_compile(graph, &image);
+    if (status == MW_OK)
+        status = mw_program_create(workspace, image, program);
+    mw_image_destroy(image);
+    mw_graph_destroy(graph);
+    return status;
+}
+
+mw_status mw_moe_create(mw_workspace *workspace, const mw_moe_options *given, mw_moe **moe)
+{
+    if (!workspace || !given || !moe)
+        return mw_fail(MW_ERROR_ARGUMENT, "mw_moe_create got a null workspace, options or handle");
+    *moe = NULL;
+    mw_moe_options options;
+    mw_moe_shape shape;
+    MW_TRY(mw_struct_read("mw_moe_options", given, sizeof options, &options));
+    MW_TRY(mw_moe_read_shape(&options, mw_workspace_rank(workspace), mw_workspace_ranks(workspace),
+                             &shape));
+    mw_moe *made = calloc(1, sizeof *made);
+    if (!made)
+        return mw_fail(MW_ERROR_MEMORY, "out of memory for an MoE layer");
+    mw_moe_write_terms(options.name, &shape, made->terms, sizeof made->terms);
+    mw_status status = MW_OK;
+    for (int direction = FORWARD; direction <= BACKWARD && status == MW_OK; direction++) {
+        made->layers[direction].shape = shape;
+        made->layers[direction].is_backward = direction;
+        status = build(workspace, &made->layers[direction], &made->programs[direction]);
+    }
+    if (status == MW_OK)
+        *moe = made;
+    else
+        mw_moe_destroy(made);
+    return status;
+}
+
+void mw_moe_destroy(mw_moe *moe)
+{
+    if (!moe)
+        return;
+    mw_program_destroy(moe->programs[FORWARD]);
+    mw_program_destroy(moe->programs[BACKWARD]);
+    free(moe);
+}
+
+static mw_status reserve(mw_moe *moe, int direction, int64_t tokens, bool keeps)
+{
+    const mw_moe_layer *layer = &moe->layers[direction];
+    int64_t others = layer->shape.ranks - 1;
+    int64_t slots = mw_times(mw_max(0, tokens), layer->shape.top_k);
+    /* Even routing is only even on average. */
+    int64_t rows = mw_plus(mw_plus(slots, slots / 4), mw_min(slots, 64));
+    mw_view by_token = {.rows = tokens};
+    mw_argument arguments[] = {
+        {layer->tensors[MOE_SETTINGS], {.dtype = MW_BYTE}},
+        {layer->tensors[MOE_X], by_token},
+        {layer->tensors[MOE_IDS], by_token},
+        {layer->tensors[MOE_ROUTING], by_token},
+        {layer->tensors[MOE_SUM], by_token},
+        {layer->tensors[MOE_DY], by_token},
+        {keeps ? layer->tensors[MOE_SAVED] : 0, {0}},
+        {layer->tensors[MOE_RESULTS], {.rows = rows}},
+        {layer->tensors[MOE_RECORDS_IN], {.rows = rows}},
+        {layer->tensors[MOE_X_IN], {.rows = mw_min(rows, mw_times(mw_max(0, tokens), others))}},
+        {layer->tensors[MOE_RESULTS_IN], {.rows = slots}},
+    };
+    char terms[CALL_TERMS_BYTES];
+    snprintf(terms, sizeof terms, "%stokens %" PRId64 "\ntraining %d", moe->terms, tokens, keeps);
+    mw_saved *saved = NULL;
+    mw_call call = {.size = sizeof call,
+                    .arguments = arguments,
+                    .argument_count = sizeof arguments / sizeof *arguments,
+                    .terms = terms,
+                    .saved = keeps ? &saved : NULL};
+    if (tokens < 0)
+        call.refusal = mw_fail(MW_ERROR_ARGUMENT, "cannot reserve for %" PRId64 " tokens", tokens);
+    mw_status status = mw_program_reserve(moe->programs[direction], &call);
+    mw_saved_release(saved);
+    return status;
+}
+
+mw_status mw_moe_reserve(mw_moe *moe, int64_t tokens, int training)
+{
+    if (!moe)
+        return mw_fail(MW_ERROR_ARGUMENT, "the MoE layer is null");
+    MW_TRY(reserve(moe, FORWARD, tokens, training != 0));
+    return training ? reserve(moe, BACKWARD, tokens, false) : MW_OK;
+}
+
+static mw_status bind_inputs(const mw_moe_layer *layer, const mw_moe_inputs *given,
+                             mw_moe_inputs *inputs, mw_moe_arguments *arguments)
+{
+    if (!given)
+        return mw_fail(MW_ERROR_ARGUMENT, "inputs is null");
+    MW_TRY(mw_struct_read("mw_moe_inputs", given, sizeof *inputs, inputs));
+    return mw_moe_bind_inputs(layer, inputs, arguments);
+}
+
+static void write_backward_terms(char *end, unsigned wanted, const mw_moe_saved *saved)
+{
+    static const char *const names[] = {" x",    " routing_weights", " gate_up",
+                                        " down", " gate_up_bias",    " down_bias"};
+    end = stpcpy(end, "\nwanted gradients (");
+    for (size_t bit = 0; bit < sizeof names / sizeof *names; bit++)
+        if (wanted >> bit & 1)
+            end = stpcpy(end, names[bit]);
+    end = stpcpy(end, " )\n");
+    if (saved)
+        snprintf(end, 64, "the values saved by forward pass %" PRId64, mw_saved_launch(saved));
+    else
+        stpcpy(end, "no saved values");
+}
+
+/* `call` has the options, the place for saved values and any refusal. */
+static mw_status run(mw_moe *moe, int direction, const mw_moe_arguments *arguments,
+                     const mw_moe_saved *saved, mw_call call)
+{
+    char terms[CALL_TERMS_BYTES];
+    if (moe->layers[direction].shape.ranks > 1) {
+        char *end = stpcpy(stpcpy(terms, moe->terms), "dtype ");
+        end = stpcpy(end, mw_dtype_name(arguments->dtype));
+        if (direction == BACKWARD)
+            write_backward_terms(end, arguments->settings.wanted, saved);
+        call.terms = terms;
+    }
+    call.size = sizeof call;
+    call.arguments = arguments->by_port;
+    call.argument_count = sizeof arguments->by_port / sizeof *arguments->by_port;
+    return mw_program_run(moe->programs[direction], &call);
+}
+
+mw_status mw_moe_forward(mw_moe *moe, const mw_moe_inputs *given, const mw_launch_options *options,
+                         void *y, mw_moe_saved **saved)
+{
+    if (!moe)
+        return mw_fail(MW_ERROR_ARGUMENT, "the MoE layer is null");
+    const mw_moe_layer *layer = &moe->layers[FORWARD];
+    mw_moe_inputs inputs = {0};
+    mw_moe_arguments arguments = {0};
+    mw_status refusal = bind_inputs(layer, given, &inputs, &arguments);
+    mw_moe_bind_tokens(layer, MOE_SUM, y, arguments.dtype, &arguments);
+    if (!inputs.recompute)
+        arguments.by_port[MOE_SAVED].tensor = layer->tensors[MOE_SAVED];
+    return run(moe, FORWARD, &arguments, NULL,
+               (mw_call){.options = options, .saved = saved, .refusal = refusal});
+}
+
+static mw_status bind_backward(const mw_moe *moe, const mw_moe_saved *saved,
+                               const mw_moe_gradients *given, mw_moe_arguments *arguments)
+{
+    const mw_moe_layer *layer = &moe->layers[BACKWARD];
+    if (saved && !mw_saved_is_from(saved, moe->programs[FORWARD]))
+        return mw_fail(MW_ERROR_ARGUMENT, "the saved values are from another layer");
+    mw_view kept = mw_saved_view(saved, moe->layers[FORWARD].tensors[MOE_SAVED]);
+    if (kept.data && layer->shape.ranks == 1 && kept.rows / layer->shape.top_k != arguments->tokens)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "tokens is %" PRId64 ", and the saved values are for %" PRId64,
+                       arguments->tokens, kept.rows / layer->shape.top_k);
+    arguments->by_port[MOE_SAVED] = (mw_argument){layer->tensors[MOE_SAVED], kept};
+    if (!given)
+        return mw_fail(MW_ERROR_ARGUMENT, "gradients is null");
+    mw_moe_gradients gradients;
+    MW_TRY(mw_struct_read("mw_moe_gradients", given, sizeof gradients, &gradients));
+    return mw_moe_bind_gradients(layer, &gradients, arguments);
+}
+
+mw_status mw_moe_backward(mw_moe *moe, const mw_moe_inputs *given, const mw_moe_saved *saved,
+                          const void *dy, const mw_launch_options *options,
+                          const mw_moe_gradients *gradients)
+{
+    if (!moe)
+        return mw_fail(MW_ERROR_ARGUMENT, "the MoE layer is null");
+    const mw_moe_layer *layer = &moe->layers[BACKWARD];
+    mw_moe_inputs inputs;
+    mw_moe_arguments arguments = {0};
+    mw_status refusal = bind_inputs(layer, given, &inputs, &arguments);
+    mw_moe_bind_tokens(layer, MOE_DY, dy, arguments.dtype, &arguments);
+    if (refusal == MW_OK)
+        refusal = bind_backward(moe, saved, gradients, &arguments);
+    return run(moe, BACKWARD, &arguments, saved, (mw_call){.options = options, .refusal = refusal});
+}
+
+void mw_moe_saved_release(mw_moe_saved *saved)
+{
+    mw_saved_release(saved);
+}

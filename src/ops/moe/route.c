@@ -1,0 +1,108 @@
+/* At home: from ids to slots sorted by expert, and to the list of tokens that each rank needs. */
+#include <inttypes.h>
+#include <string.h>
+
+#include "ops/moe/tasks.h"
+
+static int64_t read_id(const mw_view *ids, int64_t slot)
+{
+    if (ids->dtype == MW_INT64) {
+        int64_t id = 0;
+        memcpy(&id, (const char *)ids->data + slot * 8, sizeof id);
+        return id;
+    }
+    int32_t id = 0;
+    memcpy(&id, (const char *)ids->data + slot * 4, sizeof id);
+    return id;
+}
+
+/* Leaves each slot's id in `positions`, and each expert's first position in `next`. */
+static mw_status count_slots(const mw_task *task, int64_t *next)
+{
+    const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
+    const mw_view *ids = mw_moe_view(task, MOE_IDS);
+    int64_t *positions = mw_moe_data(task, MOE_POSITIONS);
+    memset(next, 0, (size_t)(shape->experts + 1) * sizeof *next);
+    for (int64_t slot = 0; slot < ids->rows * shape->top_k; slot++) {
+        int64_t id = positions[slot] = read_id(ids, slot);
+        if (id < -1 || id >= shape->experts)
+            return mw_fail(MW_ERROR_ARGUMENT,
+                           "token %" PRId64 ", slot %" PRId64 " has id %" PRId64
+                           "; an id must be an expert from 0 to %" PRId64
+                           ", or -1 to mask the slot",
+                           slot / shape->top_k, slot % shape->top_k, id, shape->experts - 1);
+        next[id + 1] += id >= 0;
+    }
+    for (int64_t expert = 0; expert < shape->experts; expert++)
+        next[expert + 1] += next[expert];
+    return MW_OK;
+}
+
+static void sort_slots(const mw_task *task, int64_t *next, float *weights)
+{
+    const mw_view *routing = mw_moe_view(task, MOE_ROUTING);
+    int64_t *positions = mw_moe_data(task, MOE_POSITIONS);
+    mw_moe_record *records = mw_moe_data(task, MOE_RECORDS);
+    int64_t slots = routing->rows * routing->columns;
+    for (int64_t token = 0, slot = 0; token < routing->rows; token++) {
+        for (int64_t k = 0; k < routing->columns; k++, slot++) {
+            if (slot % MOE_ROUTE_BATCH == 0)
+                mw_moe_settings_of(task)->kernels->convert(
+                    (const char *)routing->data + slot * mw_float_size(routing->dtype),
+                    routing->dtype, mw_min(MOE_ROUTE_BATCH, slots - slot), weights, MW_FLOAT32);
+            int64_t id = positions[slot];
+            if (id < 0)
+                continue;
+            positions[slot] = next[id]++;
+            records[positions[slot]] =
+                (mw_moe_record){token, (int32_t)id, weights[slot % MOE_ROUTE_BATCH]};
+        }
+    }
+}
+
+/* A token travels to a rank once, in the order of the first expert that needs it there. So an
+ * expert can start as soon as some first part of the tokens has arrived. */
+static void list_tokens(const mw_task *task)
+{
+    const int64_t *starts = mw_moe_data(task, MOE_STARTS);
+    mw_moe_record *records = mw_moe_data(task, MOE_RECORDS);
+    int64_t *sent = mw_moe_data(task, MOE_SENT_TOKENS);
+    int64_t *last_sent = mw_moe_data(task, MOE_LAST_SENT);
+    int64_t *note = mw_moe_data(task, MOE_NOTE);
+    for (int64_t token = 0; token < mw_moe_view(task, MOE_IDS)->rows; token++)
+        last_sent[token] = -1;
+    for (int rank = 0; rank < task->ranks; rank++) {
+        int64_t first = starts[rank];
+        int64_t end = rank == task->rank ? first : starts[rank + 1];
+        int64_t tokens = 0;
+        for (int64_t position = first; position < end; position++) {
+            int64_t token = records[position].token;
+            if (last_sent[token] < first) {
+                last_sent[token] = first + tokens++;
+                sent[last_sent[token]] = token;
+            }
+            records[position].token = last_sent[token] - first;
+        }
+        note[mw_moe_note_at(MOE_NOTE_TOKENS, task->ranks, rank)] = tokens;
+        note[mw_moe_note_at(MOE_NOTE_SLOTS, task->ranks, rank)] = starts[rank + 1] - first;
+    }
+    note[mw_moe_note_at(MOE_NOTE_NEEDS_X, task->ranks, 0)] = mw_moe_needs_x(task);
+}
+
+static mw_status route(const mw_task *task)
+{
+    const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
+    float *weights = task->scratch;
+    int64_t *next = (int64_t *)(weights + MOE_ROUTE_BATCH);
+    int64_t *starts = mw_moe_data(task, MOE_STARTS);
+    MW_TRY(count_slots(task, next));
+    for (int rank = 0; rank <= task->ranks; rank++)
+        starts[rank] = next[mw_moe_first_expert(shape->experts, task->ranks, rank)];
+    sort_slots(task, next, weights);
+    if (task->ranks > 1)
+        list_tokens(task);
+    return MW_OK;
+}
+
+const mw_task_type mw_moe_task_route = {
+    .size = sizeof(mw_task_type), .name = "moe.route", .run = route};

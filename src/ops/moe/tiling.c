@@ -1,0 +1,146 @@
+#include "ops/moe/tiling.h"
+
+enum {
+    /* With fewer rows than this, an expert's time is that of reading its weights. */
+    STREAMING_ROWS = 6,
+    /* The most rows in a tile. Raising it reads a hot expert's weights fewer times, and pushes the
+     * packed rows out of the cache. */
+    MOST_ROWS = 256,
+    /* Wide layers get fewer rows, down to FEWEST_ROWS, so that packed rows stay below this. */
+    MOST_PACKED_BYTES = 4 << 20,
+    FEWEST_ROWS = 24,
+    /* The most pairs of gate and up in a tile. Raising it costs scratch. */
+    MOST_PAIRS = 1024,
+    /* Tiles for each worker, of all the work and of what is left. Raising either evens out the end
+     * of a launch, and gathers the same rows more often. */
+    TILES_OF_TOTAL = 6,
+    TILES_OF_LEFT = 4,
+    /* Multiply-adds in the smallest tile that is worth its fixed costs. */
+    LEAST_TILE = STREAMING_ROWS << 15,
+    /* Elements in a tile of element-wise work. */
+    VECTOR_TILE = 1 << 15
+};
+
+int64_t mw_moe_load_of(int64_t rows)
+{
+    return rows ? mw_max(rows, STREAMING_ROWS) : 0;
+}
+
+int64_t mw_moe_depth(const mw_moe_shape *shape, mw_moe_job job)
+{
+    if (job == MOE_JOB_DOWN)
+        return shape->intermediate;
+    return job == MOE_JOB_BACK_GATE_UP ? shape->pre : shape->hidden;
+}
+
+static int64_t product_columns(const mw_moe_shape *shape, mw_moe_job job)
+{
+    return job == MOE_JOB_DOWN || job == MOE_JOB_BACK_GATE_UP ? shape->hidden : shape->intermediate;
+}
+
+mw_moe_block mw_moe_largest_block(const mw_moe_shape *shape, mw_moe_job job)
+{
+    int64_t rows = MOST_PACKED_BYTES / (mw_moe_depth(shape, job) * (int64_t)sizeof(float));
+    int64_t columns = product_columns(shape, job);
+    return (mw_moe_block){mw_min(MOST_ROWS, mw_max(FEWEST_ROWS, rows)),
+                          job == MOE_JOB_GATE_UP ? mw_min(columns, MOST_PAIRS) : columns};
+}
+
+static mw_moe_block extent_of(const mw_task *task, mw_moe_job job, int64_t rows)
+{
+    if (job < MOE_JOB_W1_GRADIENT)
+        return (mw_moe_block){rows, product_columns(&mw_moe_layer_of(task)->shape, job)};
+    const mw_moe_matrix *matrix = &mw_moe_settings_of(task)->gradients[job - MOE_JOB_W1_GRADIENT];
+    return (mw_moe_block){matrix->rows, matrix->columns};
+}
+
+/* Into how many tiles to cut so many multiply-adds. Tiles shrink as the work runs out. */
+static int64_t count_pieces(const mw_task *task, const mw_moe_load *load, double work)
+{
+    const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
+    if (task->workers == 1)
+        return 1;
+    double row = (double)shape->hidden * (double)(shape->pre + shape->intermediate);
+    double of_total = (double)load->total / TILES_OF_TOTAL;
+    double of_left = (double)load->left / TILES_OF_LEFT;
+    double tile = (of_left < of_total ? of_left : of_total) * row / task->workers;
+    double pieces = work / (tile > LEAST_TILE ? tile : LEAST_TILE);
+    return pieces < INT32_MAX ? (int64_t)pieces + 1 : INT32_MAX;
+}
+
+/* The size of equal pieces of `length`: a multiple of `grain`, unless that exceeds `most`. */
+static int64_t piece_size(int64_t length, int64_t pieces, int64_t grain, int64_t most)
+{
+    pieces = mw_max(pieces, mw_divide_up(length, most));
+    return mw_min(most, mw_round_up(mw_divide_up(length, pieces), grain));
+}
+
+/* Columns are cut first, since tiles of the same columns would each read the same weights. */
+static mw_moe_block cut_product(const mw_task *task, mw_moe_job job, mw_moe_block extent,
+                                const mw_moe_load *load)
+{
+    const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
+    mw_moe_block most = mw_moe_largest_block(shape, job);
+    int64_t outputs = job == MOE_JOB_GATE_UP ? shape->pre : extent.columns;
+    int64_t rows = piece_size(extent.rows, 1, 1, most.rows);
+    int64_t pieces = count_pieces(
+        task, load, (double)mw_moe_load_of(rows) * (double)(outputs * mw_moe_depth(shape, job)));
+    int64_t columns = piece_size(extent.columns, pieces,
+                                 mw_moe_settings_of(task)->kernels->column_grain, most.columns);
+    int64_t again = pieces / mw_divide_up(extent.columns, columns);
+    return (mw_moe_block){again > 1 ? piece_size(rows, again, FEWEST_ROWS, rows) : rows, columns};
+}
+
+/* A tile is one stretch of memory: whole rows of a weight, or a piece of a bias. */
+static mw_moe_block cut_gradient(const mw_task *task, mw_moe_block extent, int64_t terms,
+                                 const mw_moe_load *load)
+{
+    int64_t pieces =
+        count_pieces(task, load,
+                     (double)mw_max(terms, STREAMING_ROWS) *
+                         (double)(mw_max(extent.rows, STREAMING_ROWS) * extent.columns));
+    if (extent.rows > 1)
+        return (mw_moe_block){piece_size(extent.rows, pieces, FEWEST_ROWS, extent.rows),
+                              extent.columns};
+    return (mw_moe_block){1, piece_size(extent.columns, pieces,
+                                        mw_moe_settings_of(task)->kernels->column_grain,
+                                        extent.columns)};
+}
+
+int64_t mw_moe_cut(const mw_task *task, mw_moe_job job, int64_t rows, const mw_moe_load *load,
+                   mw_moe_block *block)
+{
+    mw_moe_block extent = extent_of(task, job, rows);
+    if (job == MOE_JOB_BACK_ACTIVATION)
+        *block = (mw_moe_block){mw_divide_up(VECTOR_TILE, extent.columns), extent.columns};
+    else if (job >= MOE_JOB_W1_GRADIENT)
+        *block = cut_gradient(task, extent, rows, load);
+    else
+        *block = cut_product(task, job, extent, load);
+    return mw_divide_up(extent.rows, block->rows) * mw_divide_up(extent.columns, block->columns);
+}
+
+int64_t mw_moe_combine_tokens(const mw_task *task, int64_t tokens)
+{
+    const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
+    return mw_max(mw_divide_up(VECTOR_TILE, shape->hidden * shape->top_k),
+                  tokens / ((int64_t)task->workers * TILES_OF_TOTAL * TILES_OF_LEFT));
+}
+
+mw_moe_tile mw_moe_tile_of(const mw_task *task)
+{
+    mw_moe_job job = (mw_moe_job)mw_moe_layer_of(task)->job;
+    const int64_t *bounds = (const int64_t *)mw_moe_data(task, MOE_BOUNDS) + task->group;
+    const mw_moe_block *blocks = mw_moe_data(task, MOE_BLOCKS);
+    mw_moe_block block = blocks[task->group * MOE_JOBS + job];
+    mw_moe_block extent = extent_of(task, job, bounds[1] - bounds[0]);
+    int64_t across = mw_divide_up(extent.columns, block.columns);
+    int64_t row = task->tile / across * block.rows;
+    int64_t column = task->tile % across * block.columns;
+    return (mw_moe_tile){.row = row,
+                         .rows = mw_min(block.rows, extent.rows - row),
+                         .column = column,
+                         .columns = mw_min(block.columns, extent.columns - column),
+                         .expert_row = bounds[0],
+                         .expert_rows = bounds[1] - bounds[0]};
+}
