@@ -1,0 +1,64 @@
+"""The options of a launch under PyTorch: its threads are the workers, and Ctrl-C cancels."""
+
+import ctypes
+import functools
+import os
+from pathlib import Path
+
+import torch
+
+from megaweave import _cancel, _loader
+
+DTYPES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int32: 3,
+    torch.int64: 4,
+}
+FLOATS = {dtype: code for dtype, code in DTYPES.items() if dtype.is_floating_point}
+
+
+class _Options(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        ("workers", ctypes.c_int),
+        ("team_run", ctypes.c_void_p),
+        ("team_context", ctypes.c_void_p),
+        ("cancel_poll", ctypes.c_void_p),
+        ("cancel_context", ctypes.c_void_p),
+    )
+
+
+def _openmp_entry() -> int | None:
+    """The address of GOMP_parallel in the OpenMP runtime that PyTorch itself uses, if any."""
+    path = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
+    for name in (str(path), path.name):
+        try:
+            entry = ctypes.CDLL(name, os.RTLD_NOLOAD).GOMP_parallel
+        except (OSError, AttributeError):
+            continue
+        return ctypes.cast(entry, ctypes.c_void_p).value
+    return None
+
+
+# OpenMP's threads do not survive a fork, and a child that called on them would wait forever.
+_OPENMP_PROCESS = os.getpid()
+
+
+@functools.cache
+def _options_for(workers: int) -> bytes:
+    options = _Options(size=ctypes.sizeof(_Options), workers=workers, cancel_poll=_cancel.HOOK)
+    entry = _openmp_entry() if os.getpid() == _OPENMP_PROCESS else None
+    if entry:
+        options.team_run = ctypes.cast(_loader.library().mw_team_run_openmp, ctypes.c_void_p)
+        options.team_context = entry
+    return bytes(options)
+
+
+os.register_at_fork(after_in_child=_options_for.cache_clear)
+
+
+def options() -> bytes:
+    """An mw_launch_options."""
+    return _options_for(torch.get_num_threads())

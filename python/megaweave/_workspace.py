@@ -1,0 +1,134 @@
+"""One workspace for each group of ranks, which all the modules on that group share."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch.distributed as dist
+
+from megaweave import _loader
+from megaweave._errors import Error
+from megaweave.shmem import Group
+
+if TYPE_CHECKING:
+    AnyGroup: TypeAlias = dist.ProcessGroup | Group | None
+
+_STATS = ("launches", "growths", "private_bytes", "symmetric_bytes", "saved_bytes", "sent_bytes")
+
+
+def _destroy(handle: ctypes.c_void_p, own_group: Group | None) -> None:
+    _loader.library().mw_workspace_destroy(handle)
+    if own_group is not None:
+        own_group.close()
+
+
+class Workspace:
+    """An mw_workspace. It closes `group` with itself if it `owns` it."""
+
+    def __init__(self, group: Group | None, owns: bool) -> None:
+        self.handle = ctypes.c_void_p()
+        self.is_open = True
+        address = ctypes.c_void_p(None if group is None else group.handle)
+        _loader.check(_loader.library().mw_workspace_create(address, ctypes.byref(self.handle)))
+        self._destroy = weakref.finalize(self, _destroy, self.handle, group if owns else None)
+        # At exit, a daemon thread may still be inside a call.
+        self._destroy.atexit = False
+
+    def close(self) -> None:
+        self.is_open = False
+        self._destroy()
+
+    def refuse(self, reason: str) -> None:
+        text = reason.encode(errors="backslashreplace")
+        _loader.check(_loader.library().mw_workspace_refuse(self.handle, text))
+
+    def stats(self) -> dict[str, int]:
+        fields = (ctypes.c_int64 * (1 + len(_STATS)))(8 * (1 + len(_STATS)))
+        _loader.check(_loader.library().mw_workspace_query(self.handle, fields))
+        return dict(zip(_STATS, fields[1:], strict=True))
+
+
+class _Shared:
+    """What belongs to a group. It must not refer to the group, whose end is its own."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.workspace: Workspace | None = None
+        self.layers = itertools.count()
+
+
+_ALONE = _Shared()
+_BY_GROUP: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
+
+
+def _is_torch_group(group: object) -> bool:
+    return dist.is_available() and isinstance(group, dist.ProcessGroup)
+
+
+class Placement:
+    """A module's place among the ranks. Copies share it, and a pickle keeps its rank and size."""
+
+    def __init__(self, group: AnyGroup) -> None:
+        self.group = group
+        if group is None:
+            self.rank, self.size = 0, 1
+        elif isinstance(group, Group):
+            self.rank, self.size = group.rank, group.size
+        elif _is_torch_group(group):
+            self.rank, self.size = group.rank(), group.size()
+        else:
+            raise TypeError(
+                "ep_group must be None, a torch.distributed group that this rank belongs to, or a "
+                f"megaweave.shmem.Group, not {type(group).__name__}"
+            )
+        self._shared = _ALONE if self.size == 1 else _BY_GROUP.setdefault(group, _Shared())
+
+    def __deepcopy__(self, memo: object) -> Placement:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_world = _is_torch_group(self.group) and self.group is dist.group.WORLD
+        return _restore, (self.rank, self.size, is_world)
+
+    def next_layer(self) -> int:
+        return next(self._shared.layers)
+
+    def workspace(self) -> Workspace:
+        """Collective the first time, when it connects the ranks."""
+        if self.size > 1 and self.group is None:
+            raise Error(
+                f"this module was pickled as rank {self.rank} of a group of {self.size}, which a "
+                "pickle cannot hold; assign that group to its ep_group"
+            )
+        shared = self._shared
+        if shared.workspace is not None:
+            return shared.workspace
+        with shared.lock:
+            if shared.workspace is None:
+                if self.group is None or self.size == 1:
+                    shared.workspace = Workspace(None, owns=False)
+                elif isinstance(self.group, Group):
+                    shared.workspace = Workspace(self.group, owns=False)
+                else:
+                    shared.workspace = Workspace(Group.from_torch(self.group), owns=True)
+            return shared.workspace
+
+    def reset(self) -> None:
+        with self._shared.lock:
+            workspace, self._shared.workspace = self._shared.workspace, None
+        if workspace is not None:
+            workspace.close()
+
+
+def _restore(rank: int, size: int, is_world: bool) -> Placement:
+    if is_world and dist.is_initialized():
+        world = Placement(dist.group.WORLD)
+        if (world.rank, world.size) == (rank, size):
+            return world
+    placement = Placement(None)
+    placement.rank, placement.size = rank, size
+    return placement

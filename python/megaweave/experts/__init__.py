@@ -1,0 +1,5 @@
+"""The experts of a Mixture-of-Experts layer, as one launch forward and one backward."""
+
+from megaweave.experts._module import MegaMoeExperts, reset
+
+__all__ = ["MegaMoeExperts", "reset"]

@@ -1,0 +1,195 @@
+"""The PyTorch module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from megaweave import _storage
+from megaweave._workspace import Placement
+from megaweave.experts import _autograd, _compiled
+from megaweave.experts._autograd import NO_BUFFERS, Buffers
+from megaweave.experts._layer import Layer
+from megaweave.experts._operands import Operands
+from megaweave.experts._options import Options
+
+if TYPE_CHECKING:
+    from megaweave._workspace import AnyGroup
+
+
+def _pair(name: str, given: object) -> Sequence[Any]:
+    if not isinstance(given, (tuple, list)) or len(given) != 2:
+        raise TypeError(f"{name} must be a pair of tensors, for gate_up and for down")
+    return given
+
+
+def _buffers(given: object) -> Buffers:
+    if not isinstance(given, (tuple, list)) or len(given) not in (2, 4):
+        raise TypeError("grad_buffers must be a tuple of 2 or 4 tensors or Nones")
+    return (*given, None, None)[:4] if any(each is not None for each in given) else NO_BUFFERS
+
+
+def _option(name: str) -> Any:
+    return property(lambda self: getattr(self._layer.options, name))
+
+
+class MegaMoeExperts(torch.nn.Module):
+    """The experts of an MoE layer. The caller owns the weights, and passes this rank's.
+
+    Args:
+        ep_group: The ranks over which the experts are spread: a torch.distributed group or a
+            megaweave.shmem.Group. Every call is then collective, and the first connects the ranks.
+        activation: "swiglu", "swiglu_clamp_after", "gpt_oss", "geglu", "relu2" or "swiglu_softcap".
+        swiglu_limit: The clamp or cap. None is no clamp, but 7 for "gpt_oss".
+        swiglu_alpha: For "gpt_oss". None is 1.702.
+        swiglu_up_limit: The cap on the up values for "swiglu_softcap". None is `swiglu_limit`.
+        layout: "out_in" or "in_out". None tells it from the weights' shapes.
+        interleaved: The first product's outputs are g0 u0 g1 u1 and so on.
+        recompute: Save only the inputs, and compute the first product again in the backward pass.
+        name: What the ranks compare, to notice that they are calling different layers. By default,
+            a group's layers are numbered in the order of their construction.
+    """
+
+    hidden_size: int = _option("hidden_size")
+    intermediate_size: int = _option("intermediate_size")
+    num_experts: int = _option("num_experts")
+    top_k: int = _option("top_k")
+    activation: str = _option("activation")
+    swiglu_limit: float | None = _option("swiglu_limit")
+    swiglu_alpha: float | None = _option("swiglu_alpha")
+    swiglu_up_limit: float | None = _option("swiglu_up_limit")
+    layout: str | None = _option("layout")
+    interleaved: bool = _option("interleaved")
+    name: str = _option("name")
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        ep_group: AnyGroup = None,
+        activation: str = "swiglu",
+        swiglu_limit: float | None = None,
+        *,
+        swiglu_alpha: float | None = None,
+        swiglu_up_limit: float | None = None,
+        layout: str | None = None,
+        interleaved: bool = False,
+        recompute: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        placement = Placement(ep_group)
+        options = Options(
+            hidden_size,
+            intermediate_size,
+            num_experts,
+            top_k,
+            activation,
+            swiglu_limit,
+            swiglu_alpha,
+            swiglu_up_limit,
+            layout,
+            interleaved,
+            f"experts {placement.next_layer()}" if name is None else str(name),
+        )
+        self._layer = Layer(options, placement)
+        self.recompute = recompute
+
+    @property
+    def ep_group(self) -> AnyGroup:
+        return self._layer.placement.group
+
+    @ep_group.setter
+    def ep_group(self, group: AnyGroup) -> None:
+        self._layer = Layer(self._layer.options, Placement(group))
+
+    @property
+    def local_experts(self) -> range:
+        """The experts whose weights this rank passes."""
+        return self._layer.local_experts
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        expert_weights: tuple[Tensor, Tensor],
+        expert_biases: tuple[Tensor | None, Tensor | None] | None = None,
+        *,
+        grad_buffers: Sequence[Tensor | None] | None = None,
+        accumulate: bool = True,
+    ) -> Tensor:
+        """Returns the weighted sum of each token's experts, in the shape and dtype of `x`.
+
+        Args:
+            x: [..., H].
+            topk_ids: [T, K], int32 or int64. An id of -1 masks its slot.
+            topk_weights: [T, K], in any float dtype.
+            expert_weights: (gate_up, down).
+            expert_biases: (gate_up_bias, down_bias).
+            grad_buffers: For the two weights, or the weights and the biases. The backward pass
+                puts a gradient into its buffer, if it has one, and hands autograd none.
+            accumulate: Whether it adds to the buffers, or overwrites them.
+        """
+        layer = self._layer
+        buffers = NO_BUFFERS
+        try:
+            gate_up, down = _pair("expert_weights", expert_weights)
+            first, second = (
+                (None, None) if expert_biases is None else _pair("expert_biases", expert_biases)
+            )
+            operands = (x, topk_ids, topk_weights, gate_up, down, first, second)
+            if grad_buffers is not None:
+                buffers = _buffers(grad_buffers)
+        except TypeError as error:
+            layer.refuse_for(error)
+            raise
+        if buffers is not NO_BUFFERS and torch.is_grad_enabled():
+            into_buffers = self._into_buffers
+            if torch.compiler.is_compiling():
+                # A compiled backward pass cannot write to the caller's memory.
+                into_buffers = torch.compiler.disable(into_buffers)
+            return into_buffers(operands, buffers, bool(accumulate))
+        saves = torch.is_grad_enabled() and _autograd.requires_grad(operands)
+        if torch.compiler.is_compiling():
+            y: Tensor = _compiled.experts(layer.key, *operands, saves, self.recompute)[0]
+            return y
+        if saves:
+            return _autograd.apply(layer, operands, self.recompute, NO_BUFFERS, False)
+        return layer.forward(operands, False, False)[0]
+
+    def _into_buffers(self, operands: Operands, buffers: Buffers, accumulate: bool) -> Tensor:
+        try:
+            self._layer.binder.check_buffers(operands, buffers)
+        except (TypeError, ValueError) as error:
+            self._layer.refuse_for(error)
+            raise
+        return _autograd.apply(self._layer, operands, self.recompute, buffers, accumulate)
+
+    def refuse(self, reason: str) -> None:
+        """Stands in for a call that this rank cannot make. The others' calls raise `reason`."""
+        self._layer.placement.workspace().refuse(str(reason))
+
+    def workspace_stats(self) -> dict[str, int]:
+        """Counts and sizes of the workspace that this module shares with its group's others."""
+        return self._layer.placement.workspace().stats()
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
+            f"num_experts={self.num_experts}, top_k={self.top_k}, activation={self.activation!r}"
+        )
+
+
+def reset(ep_group: AnyGroup = None) -> None:
+    """Drops the group's workspace and its connection, and all pooled gradient storage.
+
+    The next call makes new ones. After a rank has been interrupted, call it on all ranks.
+    """
+    Placement(ep_group).reset()
+    _storage.release()

@@ -1,0 +1,213 @@
+"""From tensors to the C structs of a pass. Decoding calls this for each token and layer, so the
+usual case asks each tensor as little as it can."""
+
+import struct
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from megaweave._launch import DTYPES, FLOATS
+from megaweave.experts._options import LAYOUTS, Options
+
+PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
+
+# x, ids, routing weights, and then the PARTS.
+Operands: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+# A dtype, and the strides of experts, outputs and inputs.
+Placing: TypeAlias = tuple[int, int, int, int]
+
+_MW_MOE_INPUTS = struct.Struct("NqPqPP4i" + "Pi3q" * 4 + "i0q")
+_MW_MOE_GRADIENTS = struct.Struct("NIPP" + "Pii3q" * 4)
+_ABSENT = (0, 0, 0, 0, 0)
+_ID_DTYPES = {dtype: code for dtype, code in DTYPES.items() if dtype not in FLOATS}
+
+
+def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype] | None) -> None:
+    """`dtypes` is None for any float dtype."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} is on device {tensor.device}; it must be on the CPU")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if not (tensor.dtype in dtypes if dtypes else tensor.is_floating_point()):
+        wanted = " or ".join(map(str, dtypes)) if dtypes else "a float dtype"
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {wanted}")
+
+
+def _place(part: int, tensor: Tensor, out_in: bool) -> Placing | None:
+    """None if the kernels cannot use the tensor where it lies."""
+    dtype = FLOATS[tensor.dtype]
+    if tensor.is_contiguous():
+        return dtype, 0, 0, 0
+    if part >= 2:
+        return (dtype, *tensor.stride(), 0) if tensor.stride(1) == 1 else None  # type: ignore[return-value]
+    expert, rows, columns = tensor.stride()
+    if 1 not in (rows, columns):
+        return None
+    return (dtype, expert, rows, columns) if out_in else (dtype, expert, columns, rows)
+
+
+class Binder:
+    """Checks and describes the tensors of one layer's calls."""
+
+    def __init__(self, options: Options, local_experts: range) -> None:
+        self._options = options
+        self._local_experts = local_experts
+        self._hidden = options.hidden_size
+        self._top_k = options.top_k
+        self._layouts: dict[tuple[torch.Size, torch.Size], int] = {}
+
+    def _shapes(self, layout: int) -> list[tuple[int, ...]]:
+        options, count = self._options, len(self._local_experts)
+        first, hidden, inner = options.first_outputs, options.hidden_size, options.intermediate_size
+        matrices: list[tuple[int, ...]] = [(count, first, hidden), (count, hidden, inner)]
+        if LAYOUTS[layout] == "in_out":
+            matrices = [(count, hidden, first), (count, inner, hidden)]
+        return [*matrices, (count, first), (count, hidden)]
+
+    def _find_layout(self, gate_up: Tensor, down: Tensor) -> int:
+        check_tensor("gate_up", gate_up, tuple(FLOATS))
+        check_tensor("down", down, tuple(FLOATS))
+        named = self._options.layout
+        allowed = [LAYOUTS.index(named)] if named else [0, 1]
+        fitting = [i for i in allowed if self._shapes(i)[:2] == [gate_up.shape, down.shape]]
+        if not fitting:
+            wanted = ", or ".join(
+                "{} and {} in layout {}".format(*map(list, self._shapes(i)[:2]), LAYOUTS[i])
+                for i in allowed
+            )
+            raise ValueError(
+                f"gate_up and down have shapes {list(gate_up.shape)} and {list(down.shape)}; this "
+                f"rank holds {len(self._local_experts)} of the {self._options.num_experts} experts, "
+                f"so they must be {wanted}"
+            )
+        if len(fitting) > 1 and self._hidden > 1:
+            raise ValueError(
+                f"shapes {list(gate_up.shape)} and {list(down.shape)} fit both layouts; "
+                'pass layout="out_in" or layout="in_out"'
+            )
+        self._layouts[gate_up.shape, down.shape] = fitting[0]
+        return fitting[0]
+
+    def check_part(self, name: str, part: int, tensor: Tensor, layout: int) -> None:
+        check_tensor(name, tensor, tuple(FLOATS))
+        wanted = self._shapes(layout)[part]
+        if tensor.shape != wanted:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(wanted)}")
+
+    def _part(
+        self, part: int, tensor: Tensor | None, layout: int, kept: list[Tensor]
+    ) -> tuple[int, ...]:
+        if tensor is None:
+            return _ABSENT
+        if part >= 2 or tensor.dtype not in FLOATS or not tensor.is_cpu:
+            self.check_part(PARTS[part], part, tensor, layout)
+        placing = _place(part, tensor, layout == 0)
+        if placing is None:
+            tensor = tensor.detach().contiguous()
+            kept.append(tensor)
+            placing = FLOATS[tensor.dtype], 0, 0, 0
+        return tensor.data_ptr(), *placing
+
+    def _tidy_tokens(self, x: Tensor, ids: Tensor, routing: Tensor) -> list[Tensor]:
+        """Everything but the usual case: finds what is wrong, or else makes it usable."""
+        check_tensor("x", x, tuple(FLOATS))
+        check_tensor("topk_ids", ids, tuple(_ID_DTYPES))
+        check_tensor("topk_weights", routing, None)
+        if x.dim() == 0 or x.shape[-1] != self._hidden:
+            raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {self._hidden}]")
+        tokens = x.numel() // self._hidden
+        for name, tensor in (("topk_ids", ids), ("topk_weights", routing)):
+            if tensor.shape not in ((tokens, self._top_k), (*x.shape[:-1], self._top_k)):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}; x has {tokens} tokens and top_k is "
+                    f"{self._top_k}, so it must be [{tokens}, {self._top_k}]"
+                )
+        x = x.detach().reshape(tokens, self._hidden)
+        if x.stride(1) != 1 or x.stride(0) < self._hidden:
+            x = x.clone(memory_format=torch.contiguous_format)
+        routing = routing.detach() if routing.dtype in FLOATS else routing.detach().float()
+        return [x, ids.contiguous(), routing.contiguous()]
+
+    def _is_usual(self, x: Tensor, ids: Tensor, routing: Tensor) -> bool:
+        try:
+            shape = ids.shape
+            return (
+                x.shape[-1] == self._hidden
+                and shape == (x.numel() // self._hidden, self._top_k) == routing.shape
+                and x.dtype in FLOATS
+                and ids.dtype in _ID_DTYPES
+                and routing.dtype in FLOATS
+                and (x.is_cpu and ids.is_cpu and routing.is_cpu)
+                and (x.is_contiguous() and ids.is_contiguous() and routing.is_contiguous())
+            )
+        except (AttributeError, IndexError, RuntimeError):
+            return False
+
+    def layout(self, gate_up: Tensor, down: Tensor) -> int:
+        try:
+            return self._layouts[gate_up.shape, down.shape]
+        except (AttributeError, KeyError, RuntimeError):
+            return self._find_layout(gate_up, down)
+
+    def inputs(self, operands: Operands, recompute: bool) -> tuple[bytes, list[Tensor]]:
+        """An mw_moe_inputs, and the copies that must live as long as it is used."""
+        x, ids, routing, gate_up, down, gate_up_bias, down_bias = operands
+        kept: list[Tensor] = []
+        if self._is_usual(x, ids, routing):
+            tokens, stride = ids.shape[0], 0
+        else:
+            x, ids, routing = kept = self._tidy_tokens(x, ids, routing)
+            tokens, stride = x.shape[0], x.stride(0)
+        layout = self.layout(gate_up, down)
+        packed = _MW_MOE_INPUTS.pack(
+            _MW_MOE_INPUTS.size,
+            tokens,
+            x.data_ptr(),
+            stride,
+            ids.data_ptr(),
+            routing.data_ptr(),
+            FLOATS[x.dtype],
+            _ID_DTYPES[ids.dtype],
+            FLOATS[routing.dtype],
+            layout,
+            *self._part(0, gate_up, layout, kept),
+            *self._part(1, down, layout, kept),
+            *self._part(2, gate_up_bias, layout, kept),
+            *self._part(3, down_bias, layout, kept),
+            recompute,
+        )
+        return packed, kept
+
+    def check_buffers(self, operands: Operands, buffers: Sequence[Tensor | None]) -> None:
+        layout = self.layout(operands[3], operands[4])
+        for part, buffer in enumerate(buffers):
+            if buffer is None:
+                continue
+            name = f"the buffer for the gradient of {PARTS[part]}"
+            if operands[3 + part] is None:
+                raise ValueError(f"{name} is given, but {PARTS[part]} is not")
+            self.check_part(name, part, buffer, layout)
+            if _place(part, buffer, layout == 0) is None:
+                raise ValueError(
+                    f"{name} has strides {buffer.stride()}; its rows or columns must be contiguous"
+                )
+
+
+def pack_gradients(targets: Sequence[Tensor | None], adding: Sequence[bool], layout: int) -> bytes:
+    """An mw_moe_gradients. `targets` are for x, the routing weights and the PARTS, and `adding` is
+    for the PARTS."""
+    wanted = 0
+    fields: list[int] = []
+    for index, target in enumerate(targets):
+        wanted |= (target is not None) << index
+        fields.append(0 if target is None else target.data_ptr())
+        if index >= 2:
+            dtype, *strides = (target is not None and _place(index - 2, target, layout == 0)) or (
+                _ABSENT[1:]
+            )
+            fields += (dtype, adding[index - 2], *strides)
+    return _MW_MOE_GRADIENTS.pack(_MW_MOE_GRADIENTS.size, wanted, *fields)
