@@ -210,7 +210,7 @@ static mw_status gather(mw_shmem *group, char *target, const char *source, size_
     else if (total && !mw_span_holds(span, own.target, total))
         status =
             mw_fail(MW_ERROR_ARGUMENT, "the target's %zu bytes are not in one live block", total);
-    size_t carried = status == MW_OK && bytes <= sizeof own.data ? bytes : 0;
+    size_t carried = source && target && bytes <= sizeof own.data ? bytes : 0;
     if (carried)
         memcpy(own.data, source, carried);
     MW_TRY(mw_step_run(group, "all_gather", status, &own, offsetof(gather_note, data) + carried));

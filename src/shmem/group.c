@@ -56,7 +56,7 @@ void mw_group_release(mw_shmem *group)
 {
     mw_remote_destroy(group);
     if (group->vendor)
-        mw_vendor_close(group);
+        mw_vendor_close();
     for (int rank = 0; group->peers && rank < group->ranks; rank++)
         mw_descriptor_close(&group->peers[rank].lifeline);
     mw_descriptor_close(&group->lifeline_held);

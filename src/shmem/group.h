@@ -1,7 +1,7 @@
 /* The inside of a group.
  *
  * Each rank owns a segment: its control block, then its mailbox, then its heap. Ranks on one host
- * map each other's. Transports name a place by its offset in the heap; the mailbox lies below 0. */
+ * map each other's. Transports name a place by its offset in the heap. */
 #ifndef MW_SHMEM_GROUP_H
 #define MW_SHMEM_GROUP_H
 
@@ -64,8 +64,8 @@ typedef struct mw_transport {
     const char *name;
     mw_status (*put)(mw_shmem *group, int rank, const mw_put *put);
     mw_status (*get)(mw_shmem *group, int rank, int64_t offset, void *target, size_t bytes);
-    /* Sends `bytes` of a note to the slot at `offset`, its number last. */
-    mw_status (*post)(mw_shmem *group, int rank, int64_t offset, const mw_note *note, size_t bytes);
+    /* Sends `bytes` of a note to this rank's slot there, its number last. */
+    mw_status (*post)(mw_shmem *group, int rank, const mw_note *note, size_t bytes);
     /* Passes this rank's verdict on, without waiting. */
     void (*tell)(mw_shmem *group, int rank);
     /* Once a rank is no longer present, all that it sent is visible. */
@@ -78,7 +78,6 @@ typedef struct mw_peer {
     const mw_transport *transport;
     /* These are null and -1 unless the peer's segment is mapped here. */
     mw_control *control;
-    char *mailbox_end;
     char *heap;
     int lifeline;
 } mw_peer;
@@ -126,11 +125,14 @@ struct mw_shmem {
     atomic_bool in_collective;
 };
 
-/* ---- open.c, group.c ---- */
+/* ---- open.c, launcher.c, group.c ---- */
 
 /* `vendor_allowed` is false for the library that stands in for a vendor's. */
 mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shmem_options *options,
-                        bool vendor_allowed, mw_shmem **group);
+                        bool vendor_allowed, mw_shmem **opened);
+
+/* For ranks that are given `place`, as host:port, and no id. See MEGAWEAVE_SECRET. */
+mw_status mw_venue_at(const char *place, int rank, mw_venue *venue);
 
 /* Lists an open group, to be left at exit. */
 void mw_group_register(mw_shmem *group);
@@ -153,6 +155,9 @@ static inline mw_status mw_group_check(const mw_shmem *group)
         return MW_OK;
     return mw_group_complain(group);
 }
+
+/* Why the group is broken, or null. */
+const mw_failure *mw_group_verdict(const mw_shmem *group);
 
 /* Breaks the group on this rank, with a verdict that came from another. */
 void mw_group_adopt_verdict(mw_shmem *group, const mw_failure *verdict);
@@ -180,11 +185,12 @@ static inline int64_t mw_mailbox_bytes(const mw_shmem *group)
     return 2 * group->slot_bytes * group->ranks;
 }
 
-/* The offset of the slot for `rank`'s note of step `number`. */
-static inline int64_t mw_slot_offset(const mw_shmem *group, uint64_t number, int rank)
+/* In the mailbox of the mapped rank `reader`, the slot for `writer`'s note of step `number`. */
+static inline mw_note *mw_slot(const mw_shmem *group, int reader, uint64_t number, int writer)
 {
-    return ((int64_t)(number % 2) * group->ranks + rank) * group->slot_bytes -
-           mw_mailbox_bytes(group);
+    char *mailbox = (char *)(group->peers[reader].control + 1);
+    return (mw_note *)(mailbox +
+                       ((int64_t)(number % 2) * group->ranks + writer) * group->slot_bytes);
 }
 
 /* A whole step of a call that this rank's `status` may refuse, with the thread's last error as the

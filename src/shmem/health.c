@@ -17,7 +17,7 @@ mw_status mw_group_check_open(const mw_shmem *group)
     return MW_OK;
 }
 
-static const mw_failure *verdict_of(const mw_shmem *group)
+const mw_failure *mw_group_verdict(const mw_shmem *group)
 {
     int by = group->control->broken_by;
     return by ? &group->peers[by - 1].control->verdict : NULL;
@@ -26,7 +26,7 @@ static const mw_failure *verdict_of(const mw_shmem *group)
 mw_status mw_group_complain(const mw_shmem *group)
 {
     MW_TRY(mw_group_check_open(group));
-    const mw_failure *verdict = verdict_of(group);
+    const mw_failure *verdict = mw_group_verdict(group);
     if (!verdict)
         return MW_OK;
     return mw_fail(verdict->status, "the group is broken: %.*s", MW_MESSAGE_BYTES - 1,
@@ -124,7 +124,7 @@ static mw_status give_up(mw_shmem *group, const mw_awaited *awaited, mw_status s
         mw_fail(status, "waited %g s for %s %s", group->timeout, whom, what);
     else if (status == MW_ERROR_CANCELLED)
         mw_fail(status, "cancelled while waiting for %s %s", whom, what);
-    else
+    else if (!group->control->broken_by)
         mw_fail(status, "%s (seen %s)", mw_last_error(), what);
     mw_group_break(group, mw_last_error());
     return status;

@@ -77,48 +77,66 @@ static bool names_loopback(const char *text)
            strstr(text, "::1");
 }
 
-static mw_status find_venue(const launcher *l, int rank, int ranks, mw_venue *venue)
+static const char *secret_of(const launcher *l)
 {
-    const char *endpoint = mw_environment("MEGAWEAVE_ENDPOINT");
     const char *secret = mw_environment("MEGAWEAVE_SECRET");
-    secret = secret ? secret : value_of(l->secret);
-    int here = 0;
-    int hosts = 0;
-    int port = -1;
-    MW_TRY(read_number(l->ranks_here, &here));
-    MW_TRY(read_number(l->hosts, &hosts));
-    if (l->one_host || ranks == 1 || here == ranks || hosts == 1) {
-        *venue = venue_on_this_host(l, secret, endpoint);
+    return secret ? secret : value_of(l->secret);
+}
+
+/* `port` is taken if `place` has none. */
+static mw_status venue_at(const launcher *l, const char *place, int port, int rank, mw_venue *venue)
+{
+    const char *secret = secret_of(l);
+    MW_TRY(mw_address_resolve(place, port, &venue->address));
+    if (mw_address_port(&venue->address) == 0)
+        return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" has no port; write host:port", place);
+    bool loopback = mw_address_is_loopback(&venue->address);
+    bool one_host = loopback && names_loopback(place);
+    if (!secret && one_host) {
+        *venue = venue_on_this_host(l, NULL, place);
         return MW_OK;
     }
-    const char *place = endpoint ? endpoint : value_of(l->address);
-    if (!endpoint)
-        MW_TRY(read_number(l->port, &port));
-    if (place && mw_address_resolve(place, port + 1, &venue->address) != MW_OK)
-        return mw_fail(MW_ERROR_ARGUMENT, "%s: %s", endpoint ? "MEGAWEAVE_ENDPOINT" : l->address,
-                       mw_last_error());
-    if (!place || mw_address_port(&venue->address) == 0)
-        return mw_fail(MW_ERROR_ARGUMENT, "this job may span hosts: set MEGAWEAVE_ENDPOINT on all "
-                                          "ranks to host:port, with rank 0's host and a free port");
-    bool loopback = mw_address_is_loopback(&venue->address);
-    if (loopback && names_loopback(place)) {
-        if (!secret) {
-            *venue = venue_on_this_host(l, NULL, place);
-            return MW_OK;
-        }
-    } else if (!secret) {
-        return mw_fail(MW_ERROR_ARGUMENT,
-                       "this job spans hosts, and its launcher gives it no secret: set "
-                       "MEGAWEAVE_SECRET to the same random text on all ranks");
-    } else if (loopback && rank == 0) {
-        /* Many hosts resolve their own name to loopback, so the address that the others use is
-         * not known. */
+    if (!secret)
+        return mw_fail(MW_ERROR_ARGUMENT, "a job that spans hosts needs a secret: set "
+                                          "MEGAWEAVE_SECRET to the same random text on all ranks");
+    /* Many hosts resolve their own name to loopback, so the address that the others use is not
+     * known. */
+    if (loopback && !one_host && rank == 0) {
         if (venue->address.any.sa_family == AF_INET)
             venue->address.v4.sin_addr.s_addr = htonl(INADDR_ANY);
         else
             venue->address.v6.sin6_addr = in6addr_any;
     }
     venue->secret = job_key(l, secret);
+    return MW_OK;
+}
+
+mw_status mw_venue_at(const char *place, int rank, mw_venue *venue)
+{
+    return venue_at(&(launcher){0}, place, 0, rank, venue);
+}
+
+static mw_status find_venue(const launcher *l, int rank, int ranks, mw_venue *venue)
+{
+    const char *endpoint = mw_environment("MEGAWEAVE_ENDPOINT");
+    int here = 0;
+    int hosts = 0;
+    int port = -1;
+    MW_TRY(read_number(l->ranks_here, &here));
+    MW_TRY(read_number(l->hosts, &hosts));
+    if (l->one_host || ranks == 1 || here == ranks || hosts == 1) {
+        *venue = venue_on_this_host(l, secret_of(l), endpoint);
+        return MW_OK;
+    }
+    const char *place = endpoint ? endpoint : value_of(l->address);
+    if (!place)
+        return mw_fail(MW_ERROR_ARGUMENT, "this job may span hosts: set MEGAWEAVE_ENDPOINT on all "
+                                          "ranks to host:port, with rank 0's host and a free port");
+    if (!endpoint)
+        MW_TRY(read_number(l->port, &port));
+    if (venue_at(l, place, port + 1, rank, venue) != MW_OK)
+        return mw_fail(MW_ERROR_ARGUMENT, "%s: %s", endpoint ? "MEGAWEAVE_ENDPOINT" : l->address,
+                       mw_last_error());
     return MW_OK;
 }
 

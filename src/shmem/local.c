@@ -21,10 +21,10 @@ static mw_status get(mw_shmem *group, int rank, int64_t offset, void *target, si
     return MW_OK;
 }
 
-static mw_status post(mw_shmem *group, int rank, int64_t offset, const mw_note *note, size_t bytes)
+static mw_status post(mw_shmem *group, int rank, const mw_note *note, size_t bytes)
 {
     const mw_peer *peer = &group->peers[rank];
-    mw_note *slot = (mw_note *)(peer->mailbox_end + offset);
+    mw_note *slot = mw_slot(group, rank, note->number, group->rank);
     /* The reader polls the first line, so that is written last and in one go. */
     if (bytes > sizeof *note)
         memcpy(slot->payload, note->payload, bytes - sizeof *note);

@@ -219,7 +219,7 @@ static mw_shmem *create(int rank, int ranks, const mw_shmem_options *options)
     return group;
 }
 
-mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shmem_options *given,
+mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shmem_options *options,
                         bool vendor_allowed, mw_shmem **opened)
 {
     if (!opened)
@@ -230,15 +230,15 @@ mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shm
                        ranks);
     if (rank < 0 || rank >= ranks)
         return mw_fail(MW_ERROR_ARGUMENT, "there is no rank %d in a group of %d", rank, ranks);
-    mw_shmem_options options;
-    MW_TRY(read_options(given, &options));
+    mw_shmem_options chosen;
+    MW_TRY(read_options(options, &chosen));
 
-    mw_shmem *group = create(rank, ranks, &options);
+    mw_shmem *group = create(rank, ranks, &chosen);
     forming f = {
         .group = group,
         .venue = venue,
-        .star = {rank, ranks, .patience = mw_patience_begin(options.timeout, options.cancel)},
-        .wanted_limit = options.heap_limit > INT64_MAX ? INT64_MAX : (int64_t)options.heap_limit,
+        .star = {rank, ranks, .patience = mw_patience_begin(chosen.timeout, chosen.cancel)},
+        .wanted_limit = chosen.heap_limit > INT64_MAX ? INT64_MAX : (int64_t)chosen.heap_limit,
         .cards = calloc((size_t)ranks, sizeof *f.cards),
         .limits = calloc((size_t)ranks, sizeof *f.limits),
         .neighbours = calloc((size_t)ranks, sizeof *f.neighbours)};

@@ -131,8 +131,8 @@ mw_status mw_segment_map(mw_shmem *group, int rank, int place, int fd)
     madvise(start, bytes, MADV_DONTFORK);
     madvise(start, bytes, MADV_DONTDUMP);
     mw_peer *peer = &group->peers[rank];
-    peer->heap = peer->mailbox_end = start + front_bytes(group);
-    peer->control = (mw_control *)(peer->mailbox_end - front_used(group));
+    peer->heap = start + front_bytes(group);
+    peer->control = (mw_control *)(peer->heap - front_used(group));
     return MW_OK;
 }
 

@@ -8,8 +8,7 @@
 
 static const mw_note *note_of(const mw_shmem *group, uint64_t number, int rank)
 {
-    return (const mw_note *)(group->peers[group->rank].mailbox_end +
-                             mw_slot_offset(group, number, rank));
+    return mw_slot(group, group->rank, number, rank);
 }
 
 mw_status mw_step_next(mw_shmem *group, mw_step *step)
@@ -37,10 +36,9 @@ mw_status mw_step_post(mw_shmem *group, const char *call, const char *refusal, c
     } else if (bytes) {
         memcpy(note->payload, payload, bytes);
     }
-    int64_t offset = mw_slot_offset(group, note->number, group->rank);
     for (int i = 0, rank = group->rank; i < group->ranks; i++) {
         rank = rank + 1 == group->ranks ? 0 : rank + 1;
-        MW_TRY(group->peers[rank].transport->post(group, rank, offset, note, sizeof *note + bytes));
+        MW_TRY(group->peers[rank].transport->post(group, rank, note, sizeof *note + bytes));
     }
     return MW_OK;
 }
@@ -74,7 +72,8 @@ static void describe(void *context, char *text, size_t capacity)
 mw_status mw_step_wait(mw_shmem *group)
 {
     notes n = {.group = group};
-    return mw_group_await(group, &(mw_awaited){have_arrived, is_missing, describe, &n});
+    MW_TRY(mw_group_await(group, &(mw_awaited){have_arrived, is_missing, describe, &n}));
+    return group->remote ? mw_group_drain(group) : MW_OK;
 }
 
 mw_status mw_step_check(mw_shmem *group)

@@ -43,6 +43,10 @@ mw_status mw_step_check(mw_shmem *group);
 /* The payload of `rank` in the checked step, aligned to 8 bytes. */
 const void *mw_step_payload(const mw_shmem *group, int rank);
 
+/* Waits until no put is queued in this process any longer, so that the last ones arrive even if it
+ * ends without closing the group or calling exit. Costs nothing on one host. */
+mw_status mw_group_drain(mw_shmem *group);
+
 /* Rung after each signal to this rank, and when the group breaks. */
 mw_bell *mw_group_bell(mw_shmem *group);
 

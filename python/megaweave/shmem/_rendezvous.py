@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from megaweave._errors import Error
 from megaweave.shmem import _bindings
@@ -66,10 +67,10 @@ def _address_towards(host: str | None) -> str | None:
     return None
 
 
-def _store_host(store: dist.Store) -> str | None:
-    while isinstance(store, dist.PrefixStore):
+def _store_host(store: Store) -> str | None:
+    while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
+    return store.host if isinstance(store, TCPStore) else None
 
 
 def _listening_address(requests: list[_Request]) -> str | None:
@@ -84,7 +85,7 @@ def _listening_address(requests: list[_Request]) -> str | None:
 
 class _Meeting:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
-        self.store = dist.PrefixStore("megaweave", group.get_group_store())
+        self.store = PrefixStore("megaweave", group.get_group_store())
         self.rank = group.rank()
         self.timeout = timeout
         self.keys = [f"request/{rank}" for rank in range(group.size())]
@@ -182,7 +183,7 @@ def meet(group: dist.ProcessGroup | None, timeout: float | None) -> tuple[bytes,
         group = dist.group.WORLD
         if group is None:
             raise ValueError("torch.distributed is not initialised")
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
+    if isinstance(group, int):  # What new_group gives to those outside it.
         raise ValueError("this process is not a member of the process group")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"expected a torch.distributed group, not {type(group).__name__}")

@@ -150,7 +150,8 @@ RANKS_TEST(only_mapped_peers_have_pointers, .ranks = 3)
     own[1] = 10 + self->rank;
     assert_ok(mw_shmem_barrier(self->group));
     bool afar[3];
-    bool here = strcmp(getenv("MEGAWEAVE_TRANSPORT"), "ucx") == 0;
+    const char *choice = getenv("MEGAWEAVE_TRANSPORT");
+    bool here = choice && strcmp(choice, "ucx") == 0;
     assert_ok(mw_shmem_all_gather(self->group, afar, &here, sizeof here));
     for (int rank = 0; rank < 3; rank++) {
         bool mapped = rank == self->rank || (!here && !afar[rank]);
