@@ -1,8 +1,10 @@
-/* Products of MW_FORM_BROADCAST. A few weight rows at a time are read along a wide panel of
- * columns, so that memory streams, and the sums are parked in scratch in between. The first group
- * of inputs reads a strip of weights in place and leaves it widened in L1 for the others.
+/* Products of MW_FORM_BROADCAST. Memory serves a few long streams best, so the depth is cut into
+ * BROADCAST_STREAMS equal parts, and a turn adds the next weight row of each. What the parts leave
+ * over comes last. A pass takes a few turns across a wide panel of columns, and parks the sums in
+ * scratch. Its first group of inputs reads a strip of weights in place, and leaves it widened in L1
+ * for the others.
  *
- * Packed inputs are [block of the depth][row][BROADCAST_DEPTH]. Parked sums are [strip][row]. */
+ * Packed inputs are [block of turns][row][stream][turn]. Parked sums are [strip][row]. */
 #ifndef MW_KERNELS_BODY_BROADCAST_H
 #define MW_KERNELS_BODY_BROADCAST_H
 
@@ -10,58 +12,80 @@
 #include "kernels/body/strip.h"
 #include "kernels/body/tuning.h"
 
+#define BROADCAST_DEPTH (BROADCAST_STREAMS * BROADCAST_TURNS)
+
 typedef struct broadcast_scratch {
-    pair widened[BROADCAST_DEPTH];
-    pair edge[BROADCAST_DEPTH];
+    pair widened[BROADCAST_TURNS][BROADCAST_STREAMS];
+    pair edge[BROADCAST_TURNS][BROADCAST_STREAMS];
     pair sums[BROADCAST_SUMS_BYTES / sizeof(pair)];
 } broadcast_scratch;
 
-/* Some weight rows, across some whole strips. */
+/* Some turns across some whole strips. Distances are in bytes. */
 typedef struct broadcast_pass {
     const float *in;
     const char *weights;
-    int64_t stride; /* In bytes. */
-    int64_t depth;
+    int64_t stride; /* From turn to turn. */
+    int64_t far;    /* From stream to stream. */
+    int64_t turns;
     int64_t strips;
     pair *sums;
     pair *widened;
+    uintptr_t pace; /* How far prefetching moves with each turn. */
 } broadcast_pass;
 
-/* One tile. It prefetches at `ahead`, and then `pace` further with each term. */
-INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const bool keep, const float *in,
-                           const char *weights, int64_t stride, int64_t depth, pair *parked,
-                           pair *widened, uintptr_t ahead, uintptr_t pace)
+/* Prefetches at `ahead` and at the same place in the other streams. */
+INLINE void broadcast_turn(const int rows, const mw_dtype dtype, const float *in,
+                           const char *weights, int64_t far, uintptr_t ahead, int64_t far_ahead,
+                           const bool keep, pair *widened, pair sums[STRIP_ROWS])
 {
-    pair sums[STRIP_ROWS];
-    strip_copy(rows, sums, parked);
-    const float *end = in + depth;
-    do {
-        prefetch(ahead);
-        ahead += pace;
-        pair term = pair_load_own(weights, dtype);
-        weights += stride;
+    UNROLLED
+    for (int64_t s = 0; s < BROADCAST_STREAMS; s++) {
+        prefetch(ahead + (uintptr_t)(s * far_ahead));
+        pair term = pair_load_own(weights + s * far, dtype);
         if (keep)
-            strip_copy(1, widened++, &term);
-        strip_add_term(rows, in, BROADCAST_DEPTH, term, sums);
-    } while (++in < end);
-    strip_copy(rows, parked, sums);
+            strip_copy(1, widened + s, &term);
+        strip_add_term(rows, in + s * BROADCAST_TURNS, BROADCAST_DEPTH, term, sums);
+    }
 }
 
-/* The only group: nothing is kept, and each load has its prefetch one pass further down. */
+/* The only group takes one turn a pass. */
 INLINE void broadcast_alone(const int rows, const mw_dtype dtype, const broadcast_pass *given)
 {
     const broadcast_pass pass = *given;
     for (int64_t strip = 0; strip < pass.strips; strip++) {
         const char *weights = element_at(pass.weights, dtype, strip * PAIR);
-        broadcast_tile(rows, dtype, false, pass.in, weights, pass.stride, pass.depth,
-                       pass.sums + strip * rows, NULL,
-                       (uintptr_t)weights + (uintptr_t)(BROADCAST_STREAMS * pass.stride),
-                       (uintptr_t)pass.stride);
+        pair sums[STRIP_ROWS];
+        strip_copy(rows, sums, pass.sums + strip * rows);
+        broadcast_turn(rows, dtype, pass.in, weights, pass.far,
+                       (uintptr_t)weights + STREAM_AHEAD_BYTES, pass.far, false, NULL, sums);
+        strip_copy(rows, pass.sums + strip * rows, sums);
     }
 }
 
+/* One of several groups, on one strip. */
+INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const bool is_first,
+                           const broadcast_pass *pass, const float *in, const char *weights,
+                           pair *parked, uintptr_t ahead)
+{
+    const int64_t far = pass->far;
+    const int64_t stride = is_first ? pass->stride : BROADCAST_STREAMS * (int64_t)sizeof(pair);
+    const uintptr_t pace = pass->pace;
+    const float *end = in + pass->turns;
+    pair *widened = pass->widened;
+    pair sums[STRIP_ROWS];
+    strip_copy(rows, sums, parked);
+    do {
+        broadcast_turn(rows, dtype, in, weights, is_first ? far : (int64_t)sizeof(pair), ahead, far,
+                       is_first, widened, sums);
+        weights += stride;
+        widened += BROADCAST_STREAMS;
+        ahead += pace;
+    } while (++in < end);
+    strip_copy(rows, parked, sums);
+}
+
 typedef void broadcast_function(const broadcast_pass *pass, const float *in, const char *weights,
-                                pair *parked, uintptr_t ahead, uintptr_t pace);
+                                pair *parked, uintptr_t ahead);
 
 #define DEFINE_BROADCAST(rows, dtype)                                                              \
     static void alone_##rows##_##dtype(const broadcast_pass *pass)                                 \
@@ -69,21 +93,18 @@ typedef void broadcast_function(const broadcast_pass *pass, const float *in, con
         broadcast_alone(rows, dtype, pass);                                                        \
     }                                                                                              \
     static void first_##rows##_##dtype(const broadcast_pass *pass, const float *in,                \
-                                       const char *weights, pair *parked, uintptr_t ahead,         \
-                                       uintptr_t pace)                                             \
+                                       const char *weights, pair *parked, uintptr_t ahead)         \
     {                                                                                              \
-        broadcast_tile(rows, dtype, true, in, weights, pass->stride, pass->depth, parked,          \
-                       pass->widened, ahead, pace);                                                \
+        broadcast_tile(rows, dtype, true, pass, in, weights, parked, ahead);                       \
     }
 #define DEFINE_BROADCASTS(rows)                                                                    \
     DEFINE_BROADCAST(rows, MW_FLOAT32)                                                             \
     DEFINE_BROADCAST(rows, MW_BFLOAT16)                                                            \
     DEFINE_BROADCAST(rows, MW_FLOAT16)                                                             \
     static void later_##rows(const broadcast_pass *pass, const float *in, const char *weights,     \
-                             pair *parked, uintptr_t ahead, uintptr_t pace)                        \
+                             pair *parked, uintptr_t ahead)                                        \
     {                                                                                              \
-        broadcast_tile(rows, MW_FLOAT32, false, in, weights, sizeof(pair), pass->depth, parked,    \
-                       NULL, ahead, pace);                                                         \
+        broadcast_tile(rows, MW_FLOAT32, false, pass, in, weights, parked, ahead);                 \
     }
 #define LIST_BROADCASTS(rows)                                                                      \
     {{alone_##rows##_MW_FLOAT32, alone_##rows##_MW_BFLOAT16, alone_##rows##_MW_FLOAT16},           \
@@ -99,59 +120,68 @@ static const struct {
 } broadcast_functions[STRIP_ROWS] = {UP_TO(STRIP_ROWS, LIST_BROADCASTS)};
 
 /* Several groups. Their tiles share out the prefetching of the next pass, row after row. */
-static void broadcast_shared(const broadcast_pass *pass, groups all, mw_dtype dtype)
+static void broadcast_shared(broadcast_pass pass, groups all, mw_dtype dtype)
 {
-    const int64_t row_bytes = pass->strips * PAIR * mw_float_size(dtype);
-    const int64_t tiles_a_row = mw_max(pass->strips * all.count / BROADCAST_DEPTH, 1);
-    const int64_t pace = mw_divide_up(row_bytes, tiles_a_row * BROADCAST_DEPTH);
-    uintptr_t next_row = (uintptr_t)pass->weights + (uintptr_t)(BROADCAST_DEPTH * pass->stride);
+    const int64_t row_bytes = pass.strips * PAIR * mw_float_size(dtype);
+    const int64_t tiles_a_row = mw_max(pass.strips * all.count / BROADCAST_TURNS, 1);
+    uintptr_t next_row = (uintptr_t)pass.weights + (uintptr_t)(BROADCAST_TURNS * pass.stride);
+    pass.pace = (uintptr_t)mw_divide_up(row_bytes, tiles_a_row * BROADCAST_TURNS);
     int64_t tile = 0;
-    pair *parked = pass->sums;
-    for (int64_t strip = 0; strip < pass->strips; strip++) {
-        const float *in = pass->in;
+    pair *parked = pass.sums;
+    for (int64_t strip = 0; strip < pass.strips; strip++) {
+        const float *in = pass.in;
         for (int64_t group = 0; group < all.count; group++) {
             const int64_t rows = group_rows(all, group);
-            const uintptr_t ahead = next_row + (uintptr_t)(tile * pace * BROADCAST_DEPTH);
+            const uintptr_t ahead = next_row + (uintptr_t)(tile * BROADCAST_TURNS) * pass.pace;
             if (group == 0)
                 broadcast_functions[rows - 1].first[dtype](
-                    pass, in, element_at(pass->weights, dtype, strip * PAIR), parked, ahead,
-                    (uintptr_t)pace);
+                    &pass, in, element_at(pass.weights, dtype, strip * PAIR), parked, ahead);
             else
-                broadcast_functions[rows - 1].later(pass, in, (const char *)pass->widened, parked,
-                                                    ahead, (uintptr_t)pace);
+                broadcast_functions[rows - 1].later(&pass, in, (const char *)pass.widened, parked,
+                                                    ahead);
             in += rows * BROADCAST_DEPTH;
             parked += rows;
             if (++tile == tiles_a_row) {
                 tile = 0;
-                next_row += (uintptr_t)pass->stride;
+                next_row += (uintptr_t)pass.stride;
             }
         }
     }
 }
 
-static void broadcast_run(const broadcast_pass *pass, groups all, mw_dtype dtype)
+INLINE void broadcast_run(const broadcast_pass *pass, groups all, mw_dtype dtype)
 {
     if (all.count == 1)
         broadcast_functions[all.small - 1].alone[dtype](pass);
     else
-        broadcast_shared(pass, all, dtype);
+        broadcast_shared(*pass, all, dtype);
 }
 
-/* The strip of `columns` that follows a pass's whole ones, from a zero-padded copy. */
-static void broadcast_edge(broadcast_pass pass, groups all, mw_dtype dtype, int64_t rows,
-                           int64_t columns, pair *copy)
+/* A strip that lacks columns or streams, from a zero-padded copy. */
+static void broadcast_edge(broadcast_pass pass, groups all, mw_dtype dtype, int64_t strip,
+                           int64_t columns, int64_t streams, broadcast_scratch *scratch)
 {
-    for (int64_t k = 0; k < pass.depth; k++) {
-        const char *row = pass.weights + k * pass.stride;
-        memset(&copy[k], 0, sizeof *copy);
-        memcpy(&copy[k], element_at(row, dtype, pass.strips * PAIR),
-               (size_t)(columns * mw_float_size(dtype)));
+    for (int64_t turn = 0; turn < pass.turns; turn++) {
+        memset(scratch->edge[turn], 0, sizeof scratch->edge[turn]);
+        for (int64_t s = 0; s < streams; s++)
+            memcpy(
+                &scratch->edge[turn][s],
+                element_at(pass.weights + turn * pass.stride + s * pass.far, dtype, strip * PAIR),
+                (size_t)(mw_min(columns - strip * PAIR, PAIR) * mw_float_size(dtype)));
     }
-    pass.sums += pass.strips * rows;
-    pass.weights = (const char *)copy;
-    pass.stride = sizeof *copy;
+    pass.sums += strip * (all.count * all.small + all.large);
+    pass.weights = (const char *)scratch->edge;
+    pass.stride = sizeof *scratch->edge;
+    pass.far = sizeof **scratch->edge;
     pass.strips = 1;
     broadcast_run(&pass, all, dtype);
+}
+
+/* Where the inputs of a turn begin. What is left over counts as one more turn. */
+INLINE int64_t broadcast_input_index(const mw_product *product, int64_t row, int64_t turn)
+{
+    return (turn / BROADCAST_TURNS * product->rows + row) * BROADCAST_DEPTH +
+           turn % BROADCAST_TURNS;
 }
 
 static void broadcast_panel(const mw_product *product, const float *packed, int64_t first_row,
@@ -160,20 +190,31 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
 {
     const mw_dtype dtype = product->weight_dtype;
     const groups all = groups_of(rows, STRIP_ROWS);
-    const int64_t depth = all.count == 1 ? BROADCAST_STREAMS : BROADCAST_DEPTH;
-    broadcast_pass pass = {.stride = product->weight_stride * mw_float_size(dtype),
+    const int64_t turns = product->depth / BROADCAST_STREAMS;
+    const int64_t left_over = product->depth % BROADCAST_STREAMS;
+    const int64_t stride = product->weight_stride * mw_float_size(dtype);
+    const char *weights = element_at(product->weights, dtype, first);
+    broadcast_pass pass = {.stride = stride,
+                           .far = turns * stride,
                            .strips = columns / PAIR,
                            .sums = scratch->sums,
-                           .widened = scratch->widened};
+                           .widened = scratch->widened[0]};
     memset(scratch->sums, 0, (size_t)(mw_divide_up(columns, PAIR) * rows) * sizeof(pair));
-    for (int64_t k = 0; k < product->depth; k += depth) {
-        pass.in = packed + (k / BROADCAST_DEPTH * product->rows + first_row) * BROADCAST_DEPTH +
-                  k % BROADCAST_DEPTH;
-        pass.weights = element_at(product->weights, dtype, k * product->weight_stride + first);
-        pass.depth = mw_min(depth, product->depth - k);
+    for (int64_t turn = 0; turn < turns; turn += pass.turns) {
+        pass.in = packed + broadcast_input_index(product, first_row, turn);
+        pass.weights = weights + turn * stride;
+        pass.turns = all.count == 1 ? 1 : mw_min(BROADCAST_TURNS, turns - turn);
         broadcast_run(&pass, all, dtype);
         if (columns % PAIR)
-            broadcast_edge(pass, all, dtype, rows, columns % PAIR, scratch->edge);
+            broadcast_edge(pass, all, dtype, pass.strips, columns, BROADCAST_STREAMS, scratch);
+    }
+    if (left_over) {
+        pass.in = packed + broadcast_input_index(product, first_row, turns);
+        pass.weights = weights + turns * BROADCAST_STREAMS * stride;
+        pass.far = stride;
+        pass.turns = 1;
+        for (int64_t strip = 0; strip * PAIR < columns; strip++)
+            broadcast_edge(pass, all, dtype, strip, columns, left_over, scratch);
     }
     for (int64_t r = 0; r < rows; r++) {
         char *out =
@@ -202,15 +243,30 @@ static void broadcast_multiply(const mw_product *product, const float *packed,
 
 static void broadcast_pack(const mw_product *product, const mw_rows *in, float *packed)
 {
-    const int64_t depth = product->depth;
-    const int64_t rows = product->rows;
+    const int64_t turns = product->depth / BROADCAST_STREAMS;
+    const int64_t left_over = product->depth % BROADCAST_STREAMS;
+    const int64_t piece = mw_min(PAIR, BROADCAST_TURNS);
+    const mw_product shape = *product;
     const mw_dtype dtype = in->dtype;
-    for (int64_t r = 0; r < rows; r++) {
-        const char *from = row_at(in, r);
-        for (int64_t k = 0; k < depth; k += PAIR) {
-            float *to =
-                packed + (k / BROADCAST_DEPTH * rows + r) * BROADCAST_DEPTH + k % BROADCAST_DEPTH;
-            pair_store_own((char *)to, MW_FLOAT32, pair_load(from, dtype, k, depth, MW_FLOAT32));
+    for (int64_t r = 0; r < shape.rows; r++) {
+        const char *row = row_at(in, r);
+        for (int64_t turn = 0; turn < turns; turn += PAIR) {
+            for (int64_t s = 0; s < BROADCAST_STREAMS; s++) {
+                pair p =
+                    pair_load(element_at(row, dtype, s * turns), dtype, turn, turns, MW_FLOAT32);
+                UNROLLED
+                for (int64_t i = 0; i < PAIR; i += piece)
+                    if (turn + i < turns)
+                        memcpy(packed + broadcast_input_index(&shape, r, turn + i) +
+                                   s * BROADCAST_TURNS,
+                               element_at(&p, MW_FLOAT32, i), (size_t)piece * sizeof(float));
+            }
+        }
+        if (left_over) {
+            vec rest =
+                pair_load(row, dtype, shape.depth - left_over, shape.depth, MW_FLOAT32).half[0];
+            for (int s = 0; s < BROADCAST_STREAMS; s++)
+                packed[broadcast_input_index(&shape, r, turns) + s * BROADCAST_TURNS] = rest[s];
         }
     }
 }

@@ -13,14 +13,20 @@
 #define DOT_BLOCK_MIN_TILES ((int64_t)8)
 #define DOT_BLOCK_MAX_TILES ((int64_t)32)
 
-/* How far a single group of inputs prefetches. Raising it hides more latency, but wastes more
- * bandwidth beyond the end of a matrix. */
-#define DOT_STREAM_BYTES ((int64_t)4 << 10)
+#define DOT_FEW_GROUPS ((int64_t)1)
+#define DOT_FEW_TILES ((int64_t)4)
 
-/* Weight rows that the broadcast form reads side by side, with several groups of inputs and with
- * one. Raising them parks the sums less often, but memory serves few streams better than many. */
-#define BROADCAST_DEPTH ((int64_t)32)
-#define BROADCAST_STREAMS ((int64_t)8)
+/* How far a single group of inputs prefetches in each stream. Raising it hides more latency, but
+ * overtakes the hardware's prefetcher, which fetches more lines at a time. */
+#define STREAM_AHEAD_BYTES ((int64_t)384)
+
+/* Bits. Parts of the depth that the broadcast form reads side by side. Raising it parks a single
+ * group's sums less often, but the streams then evict each other from L1. */
+#define BROADCAST_STREAMS ((int64_t)4)
+
+/* Rows of each stream that several groups of inputs pass over. Raising it parks their sums less
+ * often, but their inputs must stay in L1. */
+#define BROADCAST_TURNS ((int64_t)8)
 
 /* Parked sums of the broadcast form. Raising it reads longer runs of each weight row, but crowds
  * the weights out of L2. */

@@ -124,7 +124,7 @@ INLINE float vec_total(vec v)
  * outside every object, which a prefetch does not mind. */
 INLINE void prefetch(uintptr_t address)
 {
-    __builtin_prefetch((const void *)address, 0, 2);
+    __builtin_prefetch((const void *)address, 0, 3);
 }
 
 #endif
