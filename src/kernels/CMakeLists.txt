@@ -10,5 +10,6 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
 endif()
 mw_layer(kernels SOURCES choose.c ${sets})
 
-# Tracking every variable through the unrolled tiles would take most of the compile time.
-target_compile_options(mw_kernels PRIVATE $<$<CONFIG:RelWithDebInfo>:-g1>)
+# The tiles rely on inlining and constant propagation, so they are optimised in every build type.
+# Tracking each of their variables for a debugger would take most of the compile time.
+target_compile_options(mw_kernels PRIVATE -O2 $<$<CONFIG:RelWithDebInfo>:-g1>)

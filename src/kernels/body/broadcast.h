@@ -33,14 +33,12 @@ typedef struct broadcast_pass {
     uintptr_t pace; /* How far prefetching moves with each turn. */
 } broadcast_pass;
 
-/* Prefetches at `ahead` and at the same place in the other streams. */
 INLINE void broadcast_turn(const int rows, const mw_dtype dtype, const float *in,
-                           const char *weights, int64_t far, uintptr_t ahead, int64_t far_ahead,
-                           const bool keep, pair *widened, pair sums[STRIP_ROWS])
+                           const char *weights, int64_t far, const bool keep, pair *widened,
+                           pair sums[STRIP_ROWS])
 {
     UNROLLED
     for (int64_t s = 0; s < BROADCAST_STREAMS; s++) {
-        prefetch(ahead + (uintptr_t)(s * far_ahead));
         pair term = pair_load_own(weights + s * far, dtype);
         if (keep)
             strip_copy(1, widened + s, &term);
@@ -56,8 +54,10 @@ INLINE void broadcast_alone(const int rows, const mw_dtype dtype, const broadcas
         const char *weights = element_at(pass.weights, dtype, strip * PAIR);
         pair sums[STRIP_ROWS];
         strip_copy(rows, sums, pass.sums + strip * rows);
-        broadcast_turn(rows, dtype, pass.in, weights, pass.far,
-                       (uintptr_t)weights + STREAM_AHEAD_BYTES, pass.far, false, NULL, sums);
+        UNROLLED
+        for (int64_t s = 0; s < BROADCAST_STREAMS; s++)
+            prefetch((uintptr_t)(weights + s * pass.far) + STREAM_AHEAD_BYTES);
+        broadcast_turn(rows, dtype, pass.in, weights, pass.far, false, NULL, sums);
         strip_copy(rows, pass.sums + strip * rows, sums);
     }
 }
@@ -67,7 +67,7 @@ INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const bool is_f
                            const broadcast_pass *pass, const float *in, const char *weights,
                            pair *parked, uintptr_t ahead)
 {
-    const int64_t far = pass->far;
+    const int64_t far = is_first ? pass->far : (int64_t)sizeof(pair);
     const int64_t stride = is_first ? pass->stride : BROADCAST_STREAMS * (int64_t)sizeof(pair);
     const uintptr_t pace = pass->pace;
     const float *end = in + pass->turns;
@@ -75,8 +75,8 @@ INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const bool is_f
     pair sums[STRIP_ROWS];
     strip_copy(rows, sums, parked);
     do {
-        broadcast_turn(rows, dtype, in, weights, is_first ? far : (int64_t)sizeof(pair), ahead, far,
-                       is_first, widened, sums);
+        prefetch(ahead);
+        broadcast_turn(rows, dtype, in, weights, far, is_first, widened, sums);
         weights += stride;
         widened += BROADCAST_STREAMS;
         ahead += pace;
@@ -119,20 +119,26 @@ static const struct {
     broadcast_function *later;
 } broadcast_functions[STRIP_ROWS] = {UP_TO(STRIP_ROWS, LIST_BROADCASTS)};
 
-/* Several groups. Their tiles share out the prefetching of the next pass, row after row. */
+/* Several groups. Their tiles share out the prefetching of the next pass: they take turns at the
+ * streams, and go through those row after row. */
 static void broadcast_shared(broadcast_pass pass, groups all, mw_dtype dtype)
 {
     const int64_t row_bytes = pass.strips * PAIR * mw_float_size(dtype);
-    const int64_t tiles_a_row = mw_max(pass.strips * all.count / BROADCAST_TURNS, 1);
-    uintptr_t next_row = (uintptr_t)pass.weights + (uintptr_t)(BROADCAST_TURNS * pass.stride);
-    pass.pace = (uintptr_t)mw_divide_up(row_bytes, tiles_a_row * BROADCAST_TURNS);
-    int64_t tile = 0;
+    const int64_t tiles = pass.strips * all.count / BROADCAST_STREAMS;
+    /* Rows without gaps between them count as one. */
+    const bool dense = pass.stride - row_bytes < MW_CACHE_LINE;
+    const int64_t length = dense ? BROADCAST_TURNS * pass.stride : row_bytes;
+    const int64_t tiles_a_row = mw_max(dense ? tiles : tiles / BROADCAST_TURNS, 1);
+    uintptr_t row = (uintptr_t)pass.weights + (uintptr_t)(BROADCAST_TURNS * pass.stride);
+    uintptr_t along = 0;
+    int64_t stream = 0;
+    pass.pace = (uintptr_t)mw_divide_up(length, tiles_a_row * BROADCAST_TURNS);
     pair *parked = pass.sums;
     for (int64_t strip = 0; strip < pass.strips; strip++) {
         const float *in = pass.in;
         for (int64_t group = 0; group < all.count; group++) {
             const int64_t rows = group_rows(all, group);
-            const uintptr_t ahead = next_row + (uintptr_t)(tile * BROADCAST_TURNS) * pass.pace;
+            const uintptr_t ahead = row + along + (uintptr_t)(stream * pass.far);
             if (group == 0)
                 broadcast_functions[rows - 1].first[dtype](
                     &pass, in, element_at(pass.weights, dtype, strip * PAIR), parked, ahead);
@@ -141,9 +147,13 @@ static void broadcast_shared(broadcast_pass pass, groups all, mw_dtype dtype)
                                                     ahead);
             in += rows * BROADCAST_DEPTH;
             parked += rows;
-            if (++tile == tiles_a_row) {
-                tile = 0;
-                next_row += (uintptr_t)pass.stride;
+            if (++stream < BROADCAST_STREAMS)
+                continue;
+            stream = 0;
+            along += BROADCAST_TURNS * pass.pace;
+            if (along >= (uintptr_t)length) {
+                along = 0;
+                row += (uintptr_t)pass.stride;
             }
         }
     }

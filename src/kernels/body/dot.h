@@ -1,6 +1,5 @@
-/* Products of MW_FORM_DOT. A tile holds DOT_ROWS inputs by DOT_COLUMNS weight rows, with its lanes
- * along the depth. A block of weights stays in L2 while every group of inputs passes over it, and
- * the next block arrives meanwhile.
+/* Products of MW_FORM_DOT. A block of weights stays in L2 while every group of inputs passes over
+ * it, and the next block arrives meanwhile.
  *
  * Memory serves a few long streams faster than one, and much faster than short runs. So the columns
  * are cut into DOT_COLUMNS parts, and tile t takes column t of each part.
@@ -9,15 +8,11 @@
 #ifndef MW_KERNELS_BODY_DOT_H
 #define MW_KERNELS_BODY_DOT_H
 
+#include "kernels/body/dot_tile.h"
 #include "kernels/body/groups.h"
-#include "kernels/body/pair.h"
-#include "kernels/body/tuning.h"
-
-/* Depth of one turn of the inner loop: a cache line of 16-bit weights. */
-#define DOT_STEP ((int64_t)32)
 
 typedef struct dot_scratch {
-    quad sums[DOT_BLOCK_MAX_TILES][DOT_ROWS];
+    dot_totals totals[DOT_BLOCK_MAX_TILES];
     float tails[DOT_COLUMNS][DOT_BLOCK_MAX_TILES][DOT_STEP];
 } dot_scratch;
 
@@ -30,90 +25,52 @@ typedef struct dot_pass {
     int64_t last;   /* To the last weight row, which stands in for those that a tile lacks. */
     int64_t tiles;
     int64_t depth;
-    quad (*sums)[DOT_ROWS]; /* Added to. */
-    uintptr_t ahead;        /* What to prefetch next in the first part, */
-    uintptr_t pace;         /* and how far that moves with each step. */
+    dot_totals *totals; /* Added to. */
+    dot_cursor cursor;
 } dot_pass;
 
-INLINE void dot_step(const int rows, const mw_dtype dtype, const vec *in,
-                     const char *const *weights, int64_t k, vec sums[DOT_ROWS][DOT_COLUMNS])
+INLINE void dot_tiles(const int rows, const mw_dtype dtype, const dot_prefetch way, dot_pass *pass)
 {
-    UNROLLED
-    for (int v = 0; v < DOT_STEP / LANES; v++) {
-        vec w[DOT_COLUMNS];
+    const int64_t bytes = pass->depth * mw_float_size(dtype);
+    const int64_t fold = DOT_DEPTH * mw_float_size(dtype);
+    dot_cursor cursor = pass->cursor;
+    for (int64_t tile = 0, first = 0; tile < pass->tiles; tile++, first += pass->stride) {
+        const char *weights[DOT_COLUMNS] = {pass->weights + first};
         UNROLLED
-        for (int c = 0; c < DOT_COLUMNS; c++)
-            w[c] = half_load_own(element_at(weights[c], dtype, k + v / 2 * PAIR), dtype, v % 2);
-        UNROLLED
-        for (int r = 0; r < DOT_ROWS; r++) {
-            if (r >= rows)
-                continue;
-            vec x = in[v * rows + r];
+        for (int c = 1; c < DOT_COLUMNS; c++)
+            weights[c] = pass->weights + mw_min(first + c * pass->far, pass->last);
+        const vec *in = pass->in;
+        int64_t left = bytes;
+        for (; way == DOT_JUST_AHEAD && left > fold; left -= fold) {
+            dot_tile(rows, dtype, way, in, weights, fold, &cursor, pass->totals + tile);
+            in += DOT_DEPTH / LANES * rows;
             UNROLLED
             for (int c = 0; c < DOT_COLUMNS; c++)
-                sums[r][c] = vec_fma(w[c], x, sums[r][c]);
+                weights[c] += fold;
         }
+        dot_tile(rows, dtype, way, in, weights, left, &cursor, pass->totals + tile);
     }
+    pass->cursor = cursor;
 }
 
-INLINE void dot_tile(const int rows, const mw_dtype dtype, dot_pass *pass, int64_t tile,
-                     int64_t first)
-{
-    const char *weights[DOT_COLUMNS];
-    vec sums[DOT_ROWS][DOT_COLUMNS];
-    UNROLLED
-    for (int c = 0; c < DOT_COLUMNS; c++) {
-        weights[c] = pass->weights + mw_min(tile * pass->stride + c * pass->far, pass->last);
-        UNROLLED
-        for (int r = 0; r < DOT_ROWS; r++)
-            sums[r][c] = vec_splat(0);
-    }
-    const vec *in = pass->in + first / LANES * rows;
-    const int64_t end = mw_min(first + DOT_DEPTH, pass->depth);
-    const uintptr_t far = (uintptr_t)pass->far;
-    const uintptr_t pace = pass->pace;
-    uintptr_t ahead = pass->ahead;
-    int64_t k = first;
-    do {
-        UNROLLED
-        for (uintptr_t c = 0; c < DOT_COLUMNS; c++) {
-            prefetch(ahead + c * far);
-            if (dtype == MW_FLOAT32)
-                prefetch(ahead + c * far + pace / 2);
-        }
-        ahead += pace;
-        dot_step(rows, dtype, in, weights, k, sums);
-        in += DOT_STEP / LANES * rows;
-        k += DOT_STEP;
-    } while (k < end);
-    pass->ahead = ahead;
-    UNROLLED
-    for (int r = 0; r < DOT_ROWS; r++)
-        if (r < rows)
-            pass->sums[tile][r] += vec_totals(sums[r][0], sums[r][1], sums[r][2 % DOT_COLUMNS],
-                                              sums[r][DOT_COLUMNS - 1]);
-}
-
-INLINE void dot_tiles(const int rows, const mw_dtype dtype, dot_pass *pass)
-{
-    for (int64_t tile = 0; tile < pass->tiles; tile++)
-        for (int64_t first = 0; first < pass->depth; first += DOT_DEPTH)
-            dot_tile(rows, dtype, pass, tile, first);
-}
-
-#define DEFINE_DOT(rows, dtype)                                                                    \
-    static void dot_##rows##_##dtype(dot_pass *pass)                                               \
+/* Several groups never have fewer than half of DOT_ROWS rows each, so those cases are empty. */
+#define DEFINE_DOT(rows, dtype, way)                                                               \
+    static void dot_##rows##_##dtype##_##way(dot_pass *pass)                                       \
     {                                                                                              \
-        dot_tiles(rows, dtype, pass);                                                              \
+        if ((way) == DOT_JUST_AHEAD || (rows) >= DOT_ROWS / 2)                                     \
+            dot_tiles(rows, dtype, way, pass);                                                     \
     }
-#define DEFINE_DOTS(rows)                                                                          \
-    DEFINE_DOT(rows, MW_FLOAT32) DEFINE_DOT(rows, MW_BFLOAT16) DEFINE_DOT(rows, MW_FLOAT16)
-#define LIST_DOTS(rows)                                                                            \
-    {dot_##rows##_MW_FLOAT32, dot_##rows##_MW_BFLOAT16, dot_##rows##_MW_FLOAT16},
+#define LIST_DOT(rows, dtype, way) [(rows)-1][dtype][way] = dot_##rows##_##dtype##_##way,
+#define EACH_WAY(f, rows, dtype)                                                                   \
+    f(rows, dtype, DOT_JUST_AHEAD) f(rows, dtype, DOT_ALL_PARTS) f(rows, dtype, DOT_ONE_PART)
+#define EACH_DOT(f, rows)                                                                          \
+    EACH_WAY(f, rows, MW_FLOAT32) EACH_WAY(f, rows, MW_BFLOAT16) EACH_WAY(f, rows, MW_FLOAT16)
+#define DEFINE_DOTS(rows) EACH_DOT(DEFINE_DOT, rows)
+#define LIST_DOTS(rows) EACH_DOT(LIST_DOT, rows)
 
 UP_TO(DOT_ROWS, DEFINE_DOTS)
 
-static void (*const dot_functions[DOT_ROWS][FLOAT_DTYPES])(dot_pass *) = {
+static void (*const dot_functions[DOT_ROWS][FLOAT_DTYPES][DOT_ONE_PART + 1])(dot_pass *) = {
     UP_TO(DOT_ROWS, LIST_DOTS)};
 
 static void dot_pack(const mw_product *product, const mw_rows *in, vec *packed)
@@ -162,7 +119,7 @@ static void dot_copy_tails(const mw_product *product, dot_block block, dot_scrat
     }
 }
 
-INLINE void dot_write_row(const mw_product *product, dot_block block, quad (*sums)[DOT_ROWS],
+INLINE void dot_write_row(const mw_product *product, dot_block block, const dot_totals *totals,
                           int64_t r, char *row)
 {
     UNROLLED
@@ -171,40 +128,62 @@ INLINE void dot_write_row(const mw_product *product, dot_block block, quad (*sum
         const int64_t count = mw_min(block.tiles, product->columns - first);
         int64_t t = 0;
         for (; t + 4 <= count; t += 4) {
-            quad four = {sums[t][r][c], sums[t + 1][r][c], sums[t + 2][r][c], sums[t + 3][r][c]};
+            quad four = {totals[t].floats[r][c], totals[t + 1].floats[r][c],
+                         totals[t + 2].floats[r][c], totals[t + 3].floats[r][c]};
             memcpy(place_at(row, MW_FLOAT32, first + t), &four, sizeof four);
         }
         for (; t < count; t++)
-            memcpy(place_at(row, MW_FLOAT32, first + t), &(float){sums[t][r][c]}, sizeof(float));
+            memcpy(place_at(row, MW_FLOAT32, first + t), &(float){totals[t].floats[r][c]},
+                   sizeof(float));
     }
 }
 
-static void dot_run_block(const mw_product *product, const vec *packed, groups all, dot_block block,
-                          dot_scratch *scratch)
+typedef struct dot_plan {
+    dot_prefetch way;
+    uintptr_t pace;
+    int64_t groups_a_part; /* With DOT_ONE_PART, so many groups prefetch each part. Else 0. */
+} dot_plan;
+
+static dot_plan dot_plan_for(const mw_product *product, groups all)
+{
+    const int64_t steps = product->depth / DOT_STEP;
+    const int64_t stride = product->weight_stride * mw_float_size(product->weight_dtype);
+    const int64_t share = all.count / DOT_COLUMNS;
+    if (all.count == 1)
+        return (dot_plan){.way = DOT_JUST_AHEAD};
+    /* Prefetching runs straight through memory, which is of no use if rows lie far apart. */
+    if (steps == 0 || product->weight_stride > 2 * product->depth)
+        return (dot_plan){.way = DOT_ONE_PART};
+    if (share && stride <= share * steps * MW_CACHE_LINE)
+        return (dot_plan){DOT_ONE_PART, (uintptr_t)mw_divide_up(stride, share * steps), share};
+    return (dot_plan){DOT_ALL_PARTS, (uintptr_t)mw_divide_up(stride, all.count * steps), 0};
+}
+
+static void dot_run_block(const mw_product *product, const vec *packed, groups all, dot_plan plan,
+                          dot_block block, dot_scratch *scratch)
 {
     const mw_dtype dtype = product->weight_dtype;
     const int64_t whole = product->depth / DOT_STEP * DOT_STEP;
     const int64_t stride = product->weight_stride * mw_float_size(dtype);
     const char *weights = (const char *)product->weights + block.first * stride;
-    /* A single group reads each weight row to its end, so that it streams. */
-    const int64_t depth = all.count == 1 ? whole : DOT_DEPTH;
     dot_pass pass = {.stride = stride,
                      .far = block.part * stride,
                      .last = (product->columns - 1 - block.first) * stride,
                      .tiles = block.tiles,
-                     .sums = scratch->sums,
-                     .ahead = (uintptr_t)weights};
-    /* Prefetching runs straight through memory, which is of no use if rows lie far apart. */
-    if (whole && product->weight_stride < whole + whole / 2) {
-        pass.ahead += (uintptr_t)(all.count == 1 ? STREAM_AHEAD_BYTES : block.tiles * stride);
-        pass.pace = (uintptr_t)mw_divide_up(stride, all.count * (whole / DOT_STEP));
-    }
+                     .totals = scratch->totals};
+    const uintptr_t next = (uintptr_t)weights + (uintptr_t)(block.tiles * stride);
+    /* A single group reads each weight row to its end, so that it streams. */
+    const int64_t depth = plan.way == DOT_JUST_AHEAD ? whole : DOT_DEPTH;
+    pass.cursor = (dot_cursor){next, plan.pace, (uintptr_t)pass.far};
     if (whole < product->depth)
         dot_copy_tails(product, block, scratch);
     for (int64_t group = 0, row = 0; group < all.count; group++) {
         const int64_t rows = group_rows(all, group);
-        void (*const run)(dot_pass *) = dot_functions[rows - 1][dtype];
-        memset(scratch->sums, 0, (size_t)block.tiles * sizeof *scratch->sums);
+        void (*const run)(dot_pass *) = dot_functions[rows - 1][dtype][plan.way];
+        for (int64_t c = 1; c < DOT_COLUMNS; c++)
+            if (group == c * plan.groups_a_part && group > 0)
+                pass.cursor.ahead = next + (uintptr_t)(c * pass.far);
+        memset(scratch->totals, 0, (size_t)block.tiles * sizeof *scratch->totals);
         for (int64_t k = 0; k < whole; k += depth) {
             pass.in = packed;
             pass.weights = element_at(weights, dtype, k);
@@ -220,12 +199,12 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
                             .last = sizeof scratch->tails,
                             .tiles = block.tiles,
                             .depth = DOT_STEP,
-                            .sums = scratch->sums,
-                            .ahead = (uintptr_t)scratch->tails});
+                            .totals = scratch->totals,
+                            .cursor.ahead = (uintptr_t)scratch->tails});
             packed += DOT_STEP / LANES * rows;
         }
         for (int64_t r = 0; r < rows; r++, row++)
-            dot_write_row(product, block, scratch->sums, r,
+            dot_write_row(product, block, scratch->totals, r,
                           place_at(product->out, MW_FLOAT32, row * product->out_stride));
     }
 }
@@ -236,12 +215,11 @@ static void dot_multiply(const mw_product *product, const vec *packed, dot_scrat
     const int64_t tile_bytes = DOT_COLUMNS * product->depth * mw_float_size(product->weight_dtype);
     int64_t tiles = mw_min(DOT_BLOCK_BYTES / tile_bytes / 4 * 4, DOT_BLOCK_MAX_TILES);
     tiles = mw_max(tiles, DOT_BLOCK_MIN_TILES);
-    if (all.count > 1 && all.count <= DOT_FEW_GROUPS)
-        tiles = DOT_FEW_TILES;
+    const dot_plan plan = dot_plan_for(product, all);
     dot_block block = {.part = mw_divide_up(product->columns, DOT_COLUMNS)};
     for (; block.first < block.part; block.first += tiles) {
         block.tiles = mw_min(tiles, block.part - block.first);
-        dot_run_block(product, packed, all, block, scratch);
+        dot_run_block(product, packed, all, plan, block, scratch);
     }
 }
 

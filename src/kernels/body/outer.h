@@ -72,11 +72,14 @@ INLINE void outer_tile(const float *left, const pair *right, int64_t terms, pair
     UNROLLED
     for (int r = 0; r < STRIP_ROWS; r++)
         sums[r].half[0] = sums[r].half[1] = vec_splat(0);
-    const pair *end = right + terms;
-    do {
+    for (; terms >= 4; terms -= 4, left += 4 * BAND, right += 4) {
+        UNROLLED
+        for (int m = 0; m < 4; m++)
+            strip_add_term(STRIP_ROWS, left + m * BAND, 1,
+                           pair_load_own((const char *)(right + m), MW_FLOAT32), sums);
+    }
+    for (; terms > 0; terms--, left += BAND, right++)
         strip_add_term(STRIP_ROWS, left, 1, pair_load_own((const char *)right, MW_FLOAT32), sums);
-        left += BAND;
-    } while (++right < end);
 }
 
 static __attribute__((noinline)) void outer_tile_to_memory(const float *left, const pair *right,
@@ -87,40 +90,30 @@ static __attribute__((noinline)) void outer_tile_to_memory(const float *left, co
     strip_copy(STRIP_ROWS, to, sums);
 }
 
-/* A whole tile. `stride` is in bytes. */
-INLINE void outer_tile_to_output(const mw_dtype dtype, const float *left, const pair *right,
-                                 int64_t terms, char *out, int64_t stride, bool accumulate)
+/* Whole tiles along STRIP_ROWS rows of the output. `stride` is in bytes. */
+INLINE void outer_sweep(const mw_dtype dtype, const float *left, const pair *right, int64_t terms,
+                        int64_t strips, char *out, int64_t stride, bool accumulate)
 {
-    UNROLLED
-    for (int r = 0; r < STRIP_ROWS; r++)
-        for (int64_t line = 0; line < PAIR * mw_float_size(dtype); line += MW_CACHE_LINE)
-            prefetch((uintptr_t)out + (uintptr_t)((STRIP_ROWS + r) * stride + line));
-    pair sums[STRIP_ROWS];
-    outer_tile(left, right, terms, sums);
-    UNROLLED
-    for (int r = 0; r < STRIP_ROWS; r++) {
-        char *to = out + r * stride;
-        pair_store_own(to, dtype,
-                       accumulate ? pair_add(sums[r], pair_load_own(to, dtype)) : sums[r]);
+    const int64_t bytes = PAIR * mw_float_size(dtype);
+    for (int64_t strip = 0; strip < strips; strip++, right += terms, out += bytes) {
+        UNROLLED
+        for (int r = 0; r < STRIP_ROWS; r++)
+            for (int64_t line = 0; line < bytes; line += MW_CACHE_LINE)
+                prefetch((uintptr_t)out + (uintptr_t)((STRIP_ROWS + r) * stride + line));
+        pair sums[STRIP_ROWS];
+        /* Beside the constants of this rounding, the sums would not stay in registers. */
+        if (dtype == MW_BFLOAT16)
+            outer_tile_to_memory(left, right, terms, sums);
+        else
+            outer_tile(left, right, terms, sums);
+        UNROLLED
+        for (int r = 0; r < STRIP_ROWS; r++) {
+            char *to = out + r * stride;
+            pair_store_own(to, dtype,
+                           accumulate ? pair_add(sums[r], pair_load_own(to, dtype)) : sums[r]);
+        }
     }
 }
-
-/* Inlined into a loop, a tile would lose registers to the constants of the rounding. */
-#define DEFINE_OUTER(dtype)                                                                        \
-    static __attribute__((noinline)) void outer_##dtype(const float *left, const pair *right,      \
-                                                        int64_t terms, char *out, int64_t stride,  \
-                                                        bool accumulate)                           \
-    {                                                                                              \
-        outer_tile_to_output(dtype, left, right, terms, out, stride, accumulate);                  \
-    }
-
-DEFINE_OUTER(MW_FLOAT32)
-DEFINE_OUTER(MW_BFLOAT16)
-DEFINE_OUTER(MW_FLOAT16)
-
-static void (*const outer_functions[FLOAT_DTYPES])(const float *, const pair *, int64_t, char *,
-                                                   int64_t, bool) = {
-    outer_MW_FLOAT32, outer_MW_BFLOAT16, outer_MW_FLOAT16};
 
 static void outer_write(const mw_outer *outer, char *row, int64_t j, int64_t columns, pair sum)
 {
@@ -142,9 +135,12 @@ static void outer_short(const mw_outer *outer, outer_block block, const outer_sc
         const int64_t whole = rows == STRIP_ROWS ? block.columns / PAIR : 0;
         const float *left = outer_left_at(scratch, terms, i);
         char *out = outer_out_at(outer, block, i);
-        for (int64_t strip = 0; strip < whole; strip++)
-            outer_functions[dtype](left, right + strip * terms, terms,
-                                   place_at(out, dtype, strip * PAIR), stride, outer->accumulate);
+        if (dtype == MW_FLOAT32)
+            outer_sweep(MW_FLOAT32, left, right, terms, whole, out, stride, outer->accumulate);
+        else if (dtype == MW_BFLOAT16)
+            outer_sweep(MW_BFLOAT16, left, right, terms, whole, out, stride, outer->accumulate);
+        else
+            outer_sweep(MW_FLOAT16, left, right, terms, whole, out, stride, outer->accumulate);
         for (int64_t j = whole * PAIR; j < block.columns; j += PAIR) {
             pair sums[STRIP_ROWS];
             outer_tile_to_memory(left, right + j / PAIR * terms, terms, sums);

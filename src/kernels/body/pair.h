@@ -1,8 +1,7 @@
 /* Loads and stores of any float dtype, two vectors at a time.
  *
- * A pair is in plain order, or in a dtype's own order: the one that the dtype widens to most
- * cheaply. For bfloat16 that is the even elements and then the odd ones; for the others it is the
- * plain one. Products bring the small operand into the order of the large one. */
+ * A pair is in a dtype's own order, which for all but bfloat16 is the plain one. Products bring
+ * the small operand into the order of the large one. */
 #ifndef MW_KERNELS_BODY_PAIR_H
 #define MW_KERNELS_BODY_PAIR_H
 
@@ -12,10 +11,6 @@
 
 #define PAIR ((int64_t)2 * LANES)
 #define FLOAT_DTYPES 3
-
-typedef struct pair {
-    vec half[2];
-} pair;
 
 INLINE const char *element_at(const void *first, mw_dtype dtype, int64_t index)
 {
@@ -33,16 +28,6 @@ INLINE const char *row_at(const mw_rows *rows, int64_t row)
                        : element_at(rows->base, rows->dtype, row * rows->stride + rows->first);
 }
 
-INLINE pair pair_unzip(pair p)
-{
-    return (pair){{vec_evens(p.half[0], p.half[1]), vec_odds(p.half[0], p.half[1])}};
-}
-
-INLINE pair pair_zip(pair p)
-{
-    return (pair){{vec_zip_low(p.half[0], p.half[1]), vec_zip_high(p.half[0], p.half[1])}};
-}
-
 INLINE pair pair_add(pair a, pair b)
 {
     return (pair){{a.half[0] + b.half[0], a.half[1] + b.half[1]}};
@@ -53,20 +38,17 @@ INLINE pair pair_reorder(pair p, mw_dtype from, mw_dtype to)
 {
     if ((from == MW_BFLOAT16) == (to == MW_BFLOAT16))
         return p;
-    return to == MW_BFLOAT16 ? pair_unzip(p) : pair_zip(p);
-}
-
-INLINE vec half_load_own(const char *from, mw_dtype dtype, int half)
-{
-    if (dtype == MW_BFLOAT16)
-        return half ? vec_load_odd_bf16(from) : vec_load_even_bf16(from);
-    from = element_at(from, dtype, half ? LANES : 0);
-    return dtype == MW_FLOAT16 ? vec_load_f16(from) : vec_load(from);
+    return to == MW_BFLOAT16 ? pair_to_bf16_order(p) : pair_from_bf16_order(p);
 }
 
 INLINE pair pair_load_own(const char *from, mw_dtype dtype)
 {
-    return (pair){{half_load_own(from, dtype, 0), half_load_own(from, dtype, 1)}};
+    if (dtype == MW_BFLOAT16)
+        return pair_load_bf16(from);
+    const char *second = element_at(from, dtype, LANES);
+    if (dtype == MW_FLOAT16)
+        return (pair){{vec_load_f16(from), vec_load_f16(second)}};
+    return (pair){{vec_load(from), vec_load(second)}};
 }
 
 /* Leaves the nearest bfloat16 in the high half of each lane. A NaN must be quiet, as every result
@@ -79,8 +61,7 @@ INLINE vbits round_to_bf16(vec v)
 INLINE void pair_store_own(char *to, mw_dtype dtype, pair p)
 {
     if (dtype == MW_BFLOAT16) {
-        vbits both = round_to_bf16(p.half[0]) >> 16 | (round_to_bf16(p.half[1]) & 0xffff0000);
-        vec_store(to, (vec)both);
+        pair_store_bf16(to, round_to_bf16(p.half[0]), round_to_bf16(p.half[1]));
     } else if (dtype == MW_FLOAT16) {
         vec_store_f16(to, p.half[0]);
         vec_store_f16(place_at(to, dtype, LANES), p.half[1]);

@@ -13,9 +13,6 @@
 #define DOT_BLOCK_MIN_TILES ((int64_t)8)
 #define DOT_BLOCK_MAX_TILES ((int64_t)32)
 
-#define DOT_FEW_GROUPS ((int64_t)1)
-#define DOT_FEW_TILES ((int64_t)4)
-
 /* How far a single group of inputs prefetches in each stream. Raising it hides more latency, but
  * overtakes the hardware's prefetcher, which fetches more lines at a time. */
 #define STREAM_AHEAD_BYTES ((int64_t)384)

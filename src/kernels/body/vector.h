@@ -1,5 +1,5 @@
 /* The vector layer under the kernels' one body. A file of sets/ defines these, includes this
- * header, defines the six functions that are only declared here, and includes table.h:
+ * header, defines the functions that are only declared here, and includes table.h:
  *
  *     SET_NAME, SET_TABLE     the table's name and symbol
  *     LANES                   floats in a vector: 4, 8 or 16
@@ -30,12 +30,19 @@ typedef int32_t vmask __attribute__((vector_size(4 * LANES))); /* What a compari
 typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef float quad __attribute__((vector_size(16)));
 
+typedef struct pair {
+    vec half[2];
+} pair;
+
 /* a * b + sum, fused where the set can. */
 INLINE vec vec_fma(vec a, vec b, vec sum);
 
-/* Elements 0, 2, 4 ... and 1, 3, 5 ... of 2 * LANES. */
-INLINE vec vec_load_even_bf16(const void *from);
-INLINE vec vec_load_odd_bf16(const void *from);
+/* bfloat16 has its own order: whichever a pair of it widens to most cheaply. A store takes the high
+ * 16 bits of each lane. */
+INLINE pair pair_load_bf16(const void *from);
+INLINE void pair_store_bf16(void *to, vbits first, vbits second);
+INLINE pair pair_to_bf16_order(pair p);
+INLINE pair pair_from_bf16_order(pair p);
 
 INLINE vec vec_load_f16(const void *from);
 INLINE void vec_store_f16(void *to, vec v);
@@ -63,24 +70,17 @@ INLINE quad vec_totals(vec a, vec b, vec c, vec d);
 #define LANE_ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
 #define LANE_ZIP_HIGH(i) (LANE_ZIP_LOW(i) + LANES / 2)
 
-INLINE vec vec_evens(vec a, vec b)
+/* The even elements, and then the odd ones. */
+INLINE pair pair_unzip(pair p)
 {
-    return SHUFFLE(a, b, LANE_EVEN);
+    return (pair){
+        {SHUFFLE(p.half[0], p.half[1], LANE_EVEN), SHUFFLE(p.half[0], p.half[1], LANE_ODD)}};
 }
 
-INLINE vec vec_odds(vec a, vec b)
+INLINE pair pair_zip(pair p)
 {
-    return SHUFFLE(a, b, LANE_ODD);
-}
-
-INLINE vec vec_zip_low(vec evens, vec odds)
-{
-    return SHUFFLE(evens, odds, LANE_ZIP_LOW);
-}
-
-INLINE vec vec_zip_high(vec evens, vec odds)
-{
-    return SHUFFLE(evens, odds, LANE_ZIP_HIGH);
+    return (pair){{SHUFFLE(p.half[0], p.half[1], LANE_ZIP_LOW),
+                   SHUFFLE(p.half[0], p.half[1], LANE_ZIP_HIGH)}};
 }
 
 INLINE vec vec_load(const void *from)

@@ -8,7 +8,7 @@
 
 #include "kernels/body/vector.h"
 
-#include "kernels/body/plain_bf16.h"
+#include "kernels/body/even_odd_bf16.h"
 
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 
@@ -46,11 +46,15 @@ INLINE void vec_store_f16(void *to, vec v)
     memcpy(to, &stored, sizeof stored);
 }
 
+INLINE vec add_neighbours(vec a, vec b)
+{
+    pair p = pair_unzip((pair){{a, b}});
+    return p.half[0] + p.half[1];
+}
+
 INLINE quad vec_totals(vec a, vec b, vec c, vec d)
 {
-    vec ab = vec_evens(a, b) + vec_odds(a, b);
-    vec cd = vec_evens(c, d) + vec_odds(c, d);
-    return vec_evens(ab, cd) + vec_odds(ab, cd);
+    return add_neighbours(add_neighbours(a, b), add_neighbours(c, d));
 }
 
 #include "kernels/body/table.h"

@@ -10,7 +10,7 @@
 
 #include "kernels/body/vector.h"
 
-#include "kernels/body/plain_bf16.h"
+#include "kernels/body/even_odd_bf16.h"
 
 INLINE vec vec_fma(vec a, vec b, vec sum)
 {
