@@ -121,7 +121,16 @@ static void activate(const mw_activation *given, const mw_gated *values, float *
 {
     const mw_activation activation = *given;
     const mw_gated in = *values;
-    for (int64_t i = 0; i < in.count; i += LANES) {
+    int64_t i = 0;
+    /* Most models' activation, without the tests that the general loop repeats. */
+    if (activation.kind == MW_SWIGLU && activation.limit == __builtin_inff() && in.step == 1) {
+        for (; i + LANES <= in.count; i += LANES) {
+            vec g = vec_load(element_at(in.gate, MW_FLOAT32, i));
+            vec u = vec_load(element_at(in.up, MW_FLOAT32, i));
+            vec_store(place_at(out, MW_FLOAT32, i), g * logistic(g).value * u);
+        }
+    }
+    for (; i < in.count; i += LANES) {
         pair p = gated_load(in, activation.kind != MW_RELU2, i);
         floats_store(out, i, in.count,
                      gate_factor(activation, p.half[0]).value *

@@ -194,6 +194,19 @@ INLINE int64_t broadcast_input_index(const mw_product *product, int64_t row, int
            turn % BROADCAST_TURNS;
 }
 
+static void broadcast_write(const pair *sums, int64_t rows, int64_t columns, mw_dtype order,
+                            char *out, int64_t stride)
+{
+    for (int64_t first = 0; first < rows; first += REORDER_ROWS) {
+        const int64_t end = mw_min(first + REORDER_ROWS, rows);
+        const pair *strip = sums;
+        for (int64_t c = 0; c < columns; c += PAIR, strip += rows)
+            for (int64_t r = first; r < end; r++)
+                pair_store(place_at(out, MW_FLOAT32, r * stride), MW_FLOAT32, c, columns, order,
+                           (pair){{strip[r].half[0], strip[r].half[1]}});
+    }
+}
+
 static void broadcast_panel(const mw_product *product, const float *packed, int64_t first_row,
                             int64_t rows, int64_t first, int64_t columns,
                             broadcast_scratch *scratch)
@@ -226,12 +239,9 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
         for (int64_t strip = 0; strip * PAIR < columns; strip++)
             broadcast_edge(pass, all, dtype, strip, columns, left_over, scratch);
     }
-    for (int64_t r = 0; r < rows; r++) {
-        char *out =
-            place_at(product->out, MW_FLOAT32, (first_row + r) * product->out_stride + first);
-        for (int64_t c = 0; c < columns; c += PAIR)
-            pair_store(out, MW_FLOAT32, c, columns, dtype, scratch->sums[c / PAIR * rows + r]);
-    }
+    broadcast_write(scratch->sums, rows, columns, dtype,
+                    place_at(product->out, MW_FLOAT32, first_row * product->out_stride + first),
+                    product->out_stride);
 }
 
 static void broadcast_multiply(const mw_product *product, const float *packed,
@@ -251,34 +261,50 @@ static void broadcast_multiply(const mw_product *product, const float *packed,
     }
 }
 
-static void broadcast_pack(const mw_product *product, const mw_rows *in, float *packed)
+/* Turns `turn` on of each stream of a row: as many as a pair holds. */
+INLINE void broadcast_pack_pair(const char *row, const mw_dtype dtype, int64_t turn, int64_t turns,
+                                float *to, int64_t block_floats)
 {
-    const int64_t turns = product->depth / BROADCAST_STREAMS;
-    const int64_t left_over = product->depth % BROADCAST_STREAMS;
-    const int64_t piece = mw_min(PAIR, BROADCAST_TURNS);
-    const mw_product shape = *product;
-    const mw_dtype dtype = in->dtype;
-    for (int64_t r = 0; r < shape.rows; r++) {
-        const char *row = row_at(in, r);
+    UNROLLED
+    for (int64_t s = 0; s < BROADCAST_STREAMS; s++) {
+        pair p = pair_load(element_at(row, dtype, s * turns), dtype, turn, turns, MW_FLOAT32);
+        vec_store(to + s * BROADCAST_TURNS, p.half[0]);
+        if (turn + LANES < turns)
+            vec_store(to + s * BROADCAST_TURNS + (LANES < BROADCAST_TURNS ? LANES : block_floats),
+                      p.half[1]);
+    }
+}
+
+INLINE void broadcast_pack_from(const mw_dtype dtype, const mw_product product, const mw_rows *in,
+                                float *packed)
+{
+    const int64_t turns = product.depth / BROADCAST_STREAMS;
+    const int64_t left_over = product.depth % BROADCAST_STREAMS;
+    for (int64_t first = 0; first < product.rows; first += REORDER_ROWS) {
+        const int64_t rows = mw_min(REORDER_ROWS, product.rows - first);
+        const char *from[REORDER_ROWS];
+        for (int64_t r = 0; r < rows; r++)
+            from[r] = row_at(in, first + r);
         for (int64_t turn = 0; turn < turns; turn += PAIR) {
-            for (int64_t s = 0; s < BROADCAST_STREAMS; s++) {
-                pair p =
-                    pair_load(element_at(row, dtype, s * turns), dtype, turn, turns, MW_FLOAT32);
-                UNROLLED
-                for (int64_t i = 0; i < PAIR; i += piece)
-                    if (turn + i < turns)
-                        memcpy(packed + broadcast_input_index(&shape, r, turn + i) +
-                                   s * BROADCAST_TURNS,
-                               element_at(&p, MW_FLOAT32, i), (size_t)piece * sizeof(float));
-            }
+            float *to = packed + broadcast_input_index(&product, first, turn);
+            for (int64_t r = 0; r < rows; r++)
+                broadcast_pack_pair(from[r], dtype, turn, turns, to + r * BROADCAST_DEPTH,
+                                    product.rows * BROADCAST_DEPTH);
         }
-        if (left_over) {
-            vec rest =
-                pair_load(row, dtype, shape.depth - left_over, shape.depth, MW_FLOAT32).half[0];
+        for (int64_t r = 0; left_over && r < rows; r++) {
+            pair rest = pair_load_few(element_at(from[r], dtype, product.depth - left_over), dtype,
+                                      left_over);
+            rest = pair_reorder(rest, dtype, MW_FLOAT32);
+            float *to = packed + broadcast_input_index(&product, first + r, turns);
             for (int s = 0; s < BROADCAST_STREAMS; s++)
-                packed[broadcast_input_index(&shape, r, turns) + s * BROADCAST_TURNS] = rest[s];
+                to[s * BROADCAST_TURNS] = rest.half[0][s];
         }
     }
+}
+
+static void broadcast_pack(const mw_product *product, const mw_rows *in, float *packed)
+{
+    FOR_DTYPE(in->dtype, broadcast_pack_from, *product, in, packed);
 }
 
 #endif

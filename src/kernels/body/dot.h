@@ -119,22 +119,50 @@ static void dot_copy_tails(const mw_product *product, dot_block block, dot_scrat
     }
 }
 
-INLINE void dot_write_row(const mw_product *product, dot_block block, const dot_totals *totals,
-                          int64_t r, char *row)
+/* Four tiles hold four neighbours of each row and part. */
+INLINE void dot_write_four(const dot_totals *totals, int64_t rows, char *out, int64_t row_bytes,
+                           int64_t part_bytes)
 {
     UNROLLED
-    for (int c = 0; c < DOT_COLUMNS; c++) {
-        const int64_t first = c * block.part + block.first;
-        const int64_t count = mw_min(block.tiles, product->columns - first);
-        int64_t t = 0;
-        for (; t + 4 <= count; t += 4) {
-            quad four = {totals[t].floats[r][c], totals[t + 1].floats[r][c],
-                         totals[t + 2].floats[r][c], totals[t + 3].floats[r][c]};
-            memcpy(place_at(row, MW_FLOAT32, first + t), &four, sizeof four);
-        }
-        for (; t < count; t++)
-            memcpy(place_at(row, MW_FLOAT32, first + t), &(float){totals[t].floats[r][c]},
-                   sizeof(float));
+    for (int q = 0; q < DOT_ROWS * DOT_COLUMNS / 4; q++) {
+        quad four[] = {totals[0].quads[q], totals[1].quads[q], totals[2].quads[q],
+                       totals[3].quads[q]};
+        quad_transpose(four);
+        UNROLLED
+        for (int i = 4 * q; i < 4 * q + 4; i++)
+            if (i / DOT_COLUMNS < rows)
+                memcpy(out + i / DOT_COLUMNS * row_bytes + i % DOT_COLUMNS * part_bytes,
+                       &four[i % 4], sizeof(quad));
+    }
+}
+
+/* `out` is the block's first result in the group's first row. */
+static void dot_write(const mw_product *product, dot_block block, const dot_totals *totals,
+                      int64_t rows, char *out)
+{
+    const int64_t stride = product->out_stride;
+    const int64_t left = product->columns - block.first;
+    const int64_t whole = mw_min(block.tiles, left - (DOT_COLUMNS - 1) * block.part);
+    int64_t t = 0;
+    for (; t + 4 <= whole; t += 4)
+        dot_write_four(totals + t, rows, place_at(out, MW_FLOAT32, t),
+                       stride * (int64_t)sizeof(float), block.part * (int64_t)sizeof(float));
+    for (; t < block.tiles; t++)
+        for (int64_t r = 0; r < rows; r++)
+            for (int64_t c = 0; c < DOT_COLUMNS && c * block.part + t < left; c++)
+                memcpy(place_at(out, MW_FLOAT32, r * stride + c * block.part + t),
+                       &totals[t].floats[r][c], sizeof(float));
+}
+
+INLINE void dot_prefetch_out(const mw_product *product, dot_block block, int64_t rows,
+                             const char *out)
+{
+    for (int64_t r = 0; r < rows; r++) {
+        UNROLLED
+        for (int64_t c = 0; c < DOT_COLUMNS; c++)
+            prefetch((uintptr_t)out +
+                     (uintptr_t)(r * product->out_stride + c * block.part + block.tiles - 1) *
+                         sizeof(float));
     }
 }
 
@@ -183,6 +211,8 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
         for (int64_t c = 1; c < DOT_COLUMNS; c++)
             if (group == c * plan.groups_a_part && group > 0)
                 pass.cursor.ahead = next + (uintptr_t)(c * pass.far);
+        char *out = place_at(product->out, MW_FLOAT32, row * product->out_stride + block.first);
+        dot_prefetch_out(product, block, rows, out);
         memset(scratch->totals, 0, (size_t)block.tiles * sizeof *scratch->totals);
         for (int64_t k = 0; k < whole; k += depth) {
             pass.in = packed;
@@ -203,9 +233,8 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
                             .cursor.ahead = (uintptr_t)scratch->tails});
             packed += DOT_STEP / LANES * rows;
         }
-        for (int64_t r = 0; r < rows; r++, row++)
-            dot_write_row(product, block, scratch->totals, r,
-                          place_at(product->out, MW_FLOAT32, row * product->out_stride));
+        dot_write(product, block, scratch->totals, rows, out);
+        row += rows;
     }
 }
 

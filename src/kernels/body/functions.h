@@ -17,6 +17,11 @@ typedef struct exponential {
     vec excess;
 } exponential;
 
+INLINE vec multiply_add(vec a, float b, vec sum)
+{
+    return vec_fma(a, vec_splat(b), sum);
+}
+
 /* For x <= 0. What would be a denormal is zero. */
 INLINE exponential exp_of_negative(vec x)
 {
@@ -24,20 +29,21 @@ INLINE exponential exp_of_negative(vec x)
     const float ln2_high = 0x1.62e4p-1F;   /* Short enough for exact products. */
     const float ln2_low = 0x1.7f7d1cp-20F;
     x = vec_select(x < -88.0F, vec_splat(-88.0F), x);
-    vec shifted = x * 1.44269504F + rounder;
+    vec shifted = multiply_add(x, 1.44269504F, vec_splat(rounder));
     vec n = shifted - rounder;
-    vec r = x - n * ln2_high - n * ln2_low;
-    /* Taylor's series, for |r| <= ln(2) / 2. */
+    vec r = multiply_add(n, -ln2_low, multiply_add(n, -ln2_high, x));
+    /* Taylor's series, for |r| <= ln(2) / 2, in an order that keeps the chain short. */
     vec r2 = r * r;
-    vec tail = (1.0F / 24 + r * (1.0F / 120)) + r2 * (1.0F / 720 + r * (1.0F / 5040));
-    vec excess = r + r2 * ((0.5F + r * (1.0F / 6)) + r2 * tail);
+    vec tail = vec_fma(r2, multiply_add(r, 1.0F / 5040, vec_splat(1.0F / 720)),
+                       multiply_add(r, 1.0F / 120, vec_splat(1.0F / 24)));
+    vec excess = vec_fma(r2, vec_fma(r2, tail, multiply_add(r, 1.0F / 6, vec_splat(0.5F))), r);
     return (exponential){(vec)((vbits)shifted << 23), excess};
 }
 
 INLINE curve logistic(vec x)
 {
     exponential parts = exp_of_negative(-vec_abs(x));
-    vec e = parts.scale + parts.scale * parts.excess;
+    vec e = vec_fma(parts.scale, parts.excess, parts.scale);
     vec larger = 1.0F / (1.0F + e);
     vec smaller = e * larger;
     return (curve){vec_select(x < 0.0F, smaller, larger), smaller * larger};
@@ -48,7 +54,7 @@ INLINE curve soft_cap(vec x, float limit)
 {
     vec ratio = vec_abs(x) / limit;
     exponential parts = exp_of_negative(-2.0F * ratio);
-    vec e = parts.scale + parts.scale * parts.excess;
+    vec e = vec_fma(parts.scale, parts.excess, parts.scale);
     vec one_less_e = (1.0F - parts.scale) - parts.scale * parts.excess;
     vec inverse = 1.0F / (1.0F + e);
     vec value = (vec)((vbits)(limit * (one_less_e * inverse)) | ((vbits)x & 0x80000000));

@@ -135,12 +135,7 @@ static void outer_short(const mw_outer *outer, outer_block block, const outer_sc
         const int64_t whole = rows == STRIP_ROWS ? block.columns / PAIR : 0;
         const float *left = outer_left_at(scratch, terms, i);
         char *out = outer_out_at(outer, block, i);
-        if (dtype == MW_FLOAT32)
-            outer_sweep(MW_FLOAT32, left, right, terms, whole, out, stride, outer->accumulate);
-        else if (dtype == MW_BFLOAT16)
-            outer_sweep(MW_BFLOAT16, left, right, terms, whole, out, stride, outer->accumulate);
-        else
-            outer_sweep(MW_FLOAT16, left, right, terms, whole, out, stride, outer->accumulate);
+        FOR_DTYPE(dtype, outer_sweep, left, right, terms, whole, out, stride, outer->accumulate);
         for (int64_t j = whole * PAIR; j < block.columns; j += PAIR) {
             pair sums[STRIP_ROWS];
             outer_tile_to_memory(left, right + j / PAIR * terms, terms, sums);

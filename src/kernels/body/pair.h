@@ -12,6 +12,12 @@
 #define PAIR ((int64_t)2 * LANES)
 #define FLOAT_DTYPES 3
 
+/* Calls a copy of an INLINE function that is specialised for its first argument, a float dtype. */
+#define FOR_DTYPE(dtype, function, ...)                                                            \
+    ((dtype) == MW_FLOAT32    ? function(MW_FLOAT32, __VA_ARGS__)                                  \
+     : (dtype) == MW_BFLOAT16 ? function(MW_BFLOAT16, __VA_ARGS__)                                 \
+                              : function(MW_FLOAT16, __VA_ARGS__))
+
 INLINE const char *element_at(const void *first, mw_dtype dtype, int64_t index)
 {
     return (const char *)first + index * mw_float_size(dtype);

@@ -23,12 +23,16 @@
 
 /* Rows of each stream that several groups of inputs pass over. Raising it parks their sums less
  * often, but their inputs must stay in L1. */
-#define BROADCAST_TURNS ((int64_t)8)
+#define BROADCAST_TURNS ((int64_t)16)
 
 /* Parked sums of the broadcast form. Raising it reads longer runs of each weight row, but crowds
  * the weights out of L2. */
 #define BROADCAST_SUMS_BYTES ((int64_t)256 << 10)
 #define BROADCAST_MAX_ROWS ((int64_t)256)
+
+/* Rows that a change of layout moves side by side. Raising it makes longer runs on one side, but
+ * rows a power of two apart then evict each other from L1. */
+#define REORDER_ROWS ((int64_t)4)
 
 /* Bits. Terms of an outer product that are summed in fp32; such chunks are then summed in fp64.
  * Raising it costs accuracy and narrows the panel. */

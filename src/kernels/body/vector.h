@@ -29,6 +29,7 @@ typedef uint32_t vbits __attribute__((vector_size(4 * LANES)));
 typedef int32_t vmask __attribute__((vector_size(4 * LANES))); /* What a comparison yields. */
 typedef float loose_vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef float quad __attribute__((vector_size(16)));
+typedef int32_t quad_indices __attribute__((vector_size(16)));
 
 typedef struct pair {
     vec half[2];
@@ -59,12 +60,13 @@ INLINE quad vec_totals(vec a, vec b, vec c, vec d);
 #define EACH_LANE(f) FOUR_LANES(f, 0), FOUR_LANES(f, 4), FOUR_LANES(f, 8), FOUR_LANES(f, 12)
 #endif
 
-/* Lane i of the result is lane source(i) of a and b laid end to end. */
+/* Picks lanes of a and b laid end to end. */
 #ifdef __clang__
-#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#define PICK(indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (vmask){EACH_LANE(source)})
+#define PICK(indices, a, b, ...) __builtin_shuffle(a, b, (indices){__VA_ARGS__})
 #endif
+#define SHUFFLE(a, b, source) PICK(vmask, a, b, EACH_LANE(source))
 #define LANE_EVEN(i) (2 * (i))
 #define LANE_ODD(i) (2 * (i) + 1)
 #define LANE_ZIP_LOW(i) ((i) / 2 + (i) % 2 * LANES)
@@ -81,6 +83,18 @@ INLINE pair pair_zip(pair p)
 {
     return (pair){{SHUFFLE(p.half[0], p.half[1], LANE_ZIP_LOW),
                    SHUFFLE(p.half[0], p.half[1], LANE_ZIP_HIGH)}};
+}
+
+INLINE void quad_transpose(quad q[4])
+{
+    quad front[] = {PICK(quad_indices, q[0], q[1], 0, 4, 1, 5),
+                    PICK(quad_indices, q[2], q[3], 0, 4, 1, 5)};
+    quad back[] = {PICK(quad_indices, q[0], q[1], 2, 6, 3, 7),
+                   PICK(quad_indices, q[2], q[3], 2, 6, 3, 7)};
+    q[0] = PICK(quad_indices, front[0], front[1], 0, 1, 4, 5);
+    q[1] = PICK(quad_indices, front[0], front[1], 2, 3, 6, 7);
+    q[2] = PICK(quad_indices, back[0], back[1], 0, 1, 4, 5);
+    q[3] = PICK(quad_indices, back[0], back[1], 2, 3, 6, 7);
 }
 
 INLINE vec vec_load(const void *from)
