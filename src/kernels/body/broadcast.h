@@ -62,22 +62,38 @@ INLINE void broadcast_alone(const int rows, const mw_dtype dtype, const broadcas
     }
 }
 
-/* One of several groups, on one strip. */
-INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const bool is_first,
+/* What one of several groups does beside its sums. */
+typedef enum broadcast_duty {
+    BROADCAST_WIDEN, /* The first: reads the strip in place and keeps it. */
+    BROADCAST_FETCH, /* Prefetches a stream of the next strip, whose rows no hardware foresees. */
+    BROADCAST_PLAIN
+} broadcast_duty;
+
+/* One group on one strip. `weights` is where its duty lies. */
+INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const broadcast_duty duty,
                            const broadcast_pass *pass, const float *in, const char *weights,
                            pair *parked, uintptr_t ahead)
 {
-    const int64_t far = is_first ? pass->far : (int64_t)sizeof(pair);
-    const int64_t stride = is_first ? pass->stride : BROADCAST_STREAMS * (int64_t)sizeof(pair);
+    const int64_t far = pass->far;
+    const int64_t stride = pass->stride;
     const uintptr_t pace = pass->pace;
     const float *end = in + pass->turns;
     pair *widened = pass->widened;
     pair sums[STRIP_ROWS];
+    int64_t offset = 0;
     strip_copy(rows, sums, parked);
     do {
         prefetch(ahead);
-        broadcast_turn(rows, dtype, in, weights, far, is_first, widened, sums);
-        weights += stride;
+        if (duty != BROADCAST_PLAIN && pace > MW_CACHE_LINE)
+            prefetch(ahead + MW_CACHE_LINE);
+        if (duty == BROADCAST_FETCH)
+            prefetch((uintptr_t)weights + (uintptr_t)(offset + MW_CACHE_LINE));
+        if (duty == BROADCAST_WIDEN)
+            broadcast_turn(rows, dtype, in, weights + offset, far, true, widened, sums);
+        else
+            broadcast_turn(rows, MW_FLOAT32, in, (const char *)widened, sizeof(pair), false, NULL,
+                           sums);
+        offset += stride;
         widened += BROADCAST_STREAMS;
         ahead += pace;
     } while (++in < end);
@@ -87,36 +103,37 @@ INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const bool is_f
 typedef void broadcast_function(const broadcast_pass *pass, const float *in, const char *weights,
                                 pair *parked, uintptr_t ahead);
 
-#define DEFINE_BROADCAST(rows, dtype)                                                              \
+#define DEFINE_TILE(name, rows, dtype, duty)                                                       \
+    static void name(const broadcast_pass *pass, const float *in, const char *weights,             \
+                     pair *parked, uintptr_t ahead)                                                \
+    {                                                                                              \
+        broadcast_tile(rows, dtype, duty, pass, in, weights, parked, ahead);                       \
+    }
+#define DEFINE_READERS(rows, dtype)                                                                \
+    DEFINE_TILE(widen_##rows##_##dtype, rows, dtype, BROADCAST_WIDEN)                              \
     static void alone_##rows##_##dtype(const broadcast_pass *pass)                                 \
     {                                                                                              \
         broadcast_alone(rows, dtype, pass);                                                        \
-    }                                                                                              \
-    static void first_##rows##_##dtype(const broadcast_pass *pass, const float *in,                \
-                                       const char *weights, pair *parked, uintptr_t ahead)         \
-    {                                                                                              \
-        broadcast_tile(rows, dtype, true, pass, in, weights, parked, ahead);                       \
     }
 #define DEFINE_BROADCASTS(rows)                                                                    \
-    DEFINE_BROADCAST(rows, MW_FLOAT32)                                                             \
-    DEFINE_BROADCAST(rows, MW_BFLOAT16)                                                            \
-    DEFINE_BROADCAST(rows, MW_FLOAT16)                                                             \
-    static void later_##rows(const broadcast_pass *pass, const float *in, const char *weights,     \
-                             pair *parked, uintptr_t ahead)                                        \
-    {                                                                                              \
-        broadcast_tile(rows, MW_FLOAT32, false, pass, in, weights, parked, ahead);                 \
-    }
+    DEFINE_READERS(rows, MW_FLOAT32)                                                               \
+    DEFINE_READERS(rows, MW_BFLOAT16)                                                              \
+    DEFINE_READERS(rows, MW_FLOAT16)                                                               \
+    DEFINE_TILE(fetch_##rows, rows, MW_FLOAT32, BROADCAST_FETCH)                                   \
+    DEFINE_TILE(plain_##rows, rows, MW_FLOAT32, BROADCAST_PLAIN)
 #define LIST_BROADCASTS(rows)                                                                      \
     {{alone_##rows##_MW_FLOAT32, alone_##rows##_MW_BFLOAT16, alone_##rows##_MW_FLOAT16},           \
-     {first_##rows##_MW_FLOAT32, first_##rows##_MW_BFLOAT16, first_##rows##_MW_FLOAT16},           \
-     later_##rows},
+     {widen_##rows##_MW_FLOAT32, widen_##rows##_MW_BFLOAT16, widen_##rows##_MW_FLOAT16},           \
+     fetch_##rows,                                                                                 \
+     plain_##rows},
 
 UP_TO(STRIP_ROWS, DEFINE_BROADCASTS)
 
 static const struct {
     void (*alone[FLOAT_DTYPES])(const broadcast_pass *pass);
-    broadcast_function *first[FLOAT_DTYPES];
-    broadcast_function *later;
+    broadcast_function *widen[FLOAT_DTYPES];
+    broadcast_function *fetch;
+    broadcast_function *plain;
 } broadcast_functions[STRIP_ROWS] = {UP_TO(STRIP_ROWS, LIST_BROADCASTS)};
 
 /* Several groups. Their tiles share out the prefetching of the next pass: they take turns at the
@@ -127,30 +144,33 @@ static void broadcast_shared(broadcast_pass pass, groups all, mw_dtype dtype)
     const int64_t tiles = pass.strips * all.count / BROADCAST_STREAMS;
     /* Rows without gaps between them count as one. */
     const bool dense = pass.stride - row_bytes < MW_CACHE_LINE;
-    const int64_t length = dense ? BROADCAST_TURNS * pass.stride : row_bytes;
-    const int64_t tiles_a_row = mw_max(dense ? tiles : tiles / BROADCAST_TURNS, 1);
-    uintptr_t row = (uintptr_t)pass.weights + (uintptr_t)(BROADCAST_TURNS * pass.stride);
+    const int64_t length = dense ? pass.turns * pass.stride : row_bytes;
+    const int64_t tiles_a_row = mw_max(dense ? tiles : tiles / pass.turns, 1);
+    uintptr_t row = (uintptr_t)pass.weights + (uintptr_t)(pass.turns * pass.stride);
     uintptr_t along = 0;
     int64_t stream = 0;
-    pass.pace = (uintptr_t)mw_divide_up(length, tiles_a_row * BROADCAST_TURNS);
+    pass.pace = (uintptr_t)mw_divide_up(length, tiles_a_row * pass.turns);
     pair *parked = pass.sums;
     for (int64_t strip = 0; strip < pass.strips; strip++) {
+        const char *weights = element_at(pass.weights, dtype, strip * PAIR);
         const float *in = pass.in;
         for (int64_t group = 0; group < all.count; group++) {
             const int64_t rows = group_rows(all, group);
+            const int64_t after = all.count - 1 - group;
             const uintptr_t ahead = row + along + (uintptr_t)(stream * pass.far);
             if (group == 0)
-                broadcast_functions[rows - 1].first[dtype](
-                    &pass, in, element_at(pass.weights, dtype, strip * PAIR), parked, ahead);
-            else
-                broadcast_functions[rows - 1].later(&pass, in, (const char *)pass.widened, parked,
+                broadcast_functions[rows - 1].widen[dtype](&pass, in, weights, parked, ahead);
+            else if (after < BROADCAST_STREAMS)
+                broadcast_functions[rows - 1].fetch(&pass, in, weights + after * pass.far, parked,
                                                     ahead);
+            else
+                broadcast_functions[rows - 1].plain(&pass, in, NULL, parked, ahead);
             in += rows * BROADCAST_DEPTH;
             parked += rows;
             if (++stream < BROADCAST_STREAMS)
                 continue;
             stream = 0;
-            along += BROADCAST_TURNS * pass.pace;
+            along += (uintptr_t)pass.turns * pass.pace;
             if (along >= (uintptr_t)length) {
                 along = 0;
                 row += (uintptr_t)pass.stride;
@@ -222,11 +242,14 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
                            .strips = columns / PAIR,
                            .sums = scratch->sums,
                            .widened = scratch->widened[0]};
+    const int64_t most_turns = all.count == 1                      ? 1
+                               : all.count <= BROADCAST_FEW_GROUPS ? BROADCAST_FEW_TURNS
+                                                                   : BROADCAST_TURNS;
     memset(scratch->sums, 0, (size_t)(mw_divide_up(columns, PAIR) * rows) * sizeof(pair));
     for (int64_t turn = 0; turn < turns; turn += pass.turns) {
         pass.in = packed + broadcast_input_index(product, first_row, turn);
         pass.weights = weights + turn * stride;
-        pass.turns = all.count == 1 ? 1 : mw_min(BROADCAST_TURNS, turns - turn);
+        pass.turns = mw_min(most_turns, turns - turn);
         broadcast_run(&pass, all, dtype);
         if (columns % PAIR)
             broadcast_edge(pass, all, dtype, pass.strips, columns, BROADCAST_STREAMS, scratch);

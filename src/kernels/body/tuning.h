@@ -9,7 +9,7 @@
 
 /* Weights that all groups of inputs pass over. Raising it reloads the inputs less often, but this
  * block and the next must fit in L2. */
-#define DOT_BLOCK_BYTES ((int64_t)96 << 10)
+#define DOT_BLOCK_BYTES ((int64_t)144 << 10)
 #define DOT_BLOCK_MIN_TILES ((int64_t)8)
 #define DOT_BLOCK_MAX_TILES ((int64_t)32)
 
@@ -24,6 +24,10 @@
 /* Rows of each stream that several groups of inputs pass over. Raising it parks their sums less
  * often, but their inputs must stay in L1. */
 #define BROADCAST_TURNS ((int64_t)16)
+
+/* The same for so few groups that reading the weights takes much of the time. */
+#define BROADCAST_FEW_GROUPS ((int64_t)3)
+#define BROADCAST_FEW_TURNS ((int64_t)8)
 
 /* Parked sums of the broadcast form. Raising it reads longer runs of each weight row, but crowds
  * the weights out of L2. */
