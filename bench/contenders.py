@@ -1,0 +1,174 @@
+"""Megaweave and its PyTorch peers, behind one interface.
+
+A contender is called with a `Call`. It returns (y,), or, if the layer has gradient buffers, adds
+into those and returns (y, dx, the gradient of the routing weights).
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import silu
+
+from workload import Call, Layer, Shape
+
+
+class Megaweave:
+    name = "Megaweave"
+
+    def __init__(self, shape: Shape, group: Any = None) -> None:
+        from megaweave import MegaMoeExperts
+
+        self.module = MegaMoeExperts(
+            shape.hidden, shape.intermediate, shape.experts, shape.top_k, ep_group=group
+        )
+
+    def __call__(self, call: Call) -> tuple[Tensor, ...]:
+        layer = call.layer
+        if not layer.gradients:
+            return (self.module(call.x, call.ids, call.routing, expert_weights=layer.weights),)
+        y = self.module(
+            call.x,
+            call.ids,
+            call.routing,
+            expert_weights=layer.weights,
+            grad_buffers=layer.gradients,
+        )
+        y.backward(call.dy)
+        return y, call.x.grad, call.routing.grad
+
+
+class Stock:
+    """A transformers experts module, with the implementation that a model gets by default."""
+
+    name = "transformers"
+
+    def __init__(self, shape: Shape) -> None:
+        from transformers import Qwen3MoeConfig, Qwen3MoeModel
+
+        self.config = Qwen3MoeConfig(
+            hidden_size=shape.hidden,
+            moe_intermediate_size=shape.intermediate,
+            num_experts=shape.experts,
+            num_experts_per_tok=shape.top_k,
+            num_hidden_layers=1,
+        )
+        with torch.device("meta"):
+            self.module = Qwen3MoeModel(self.config).layers[0].mlp.experts
+        del self.module.gate_up_proj, self.module.down_proj
+
+    def __call__(self, call: Call) -> tuple[Tensor, ...]:
+        layer = call.layer
+        self.module.gate_up_proj, self.module.down_proj = layer.weights
+        self.module.is_transposed = layer.layout == "in_out"
+        y = self.module(call.x, call.ids, call.routing)
+        if not layer.gradients:
+            return (y,)
+        for weight, gradient in zip(layer.weights, layer.gradients, strict=True):
+            weight.grad = gradient
+        y.backward(call.dy)
+        return y, call.x.grad, call.routing.grad
+
+
+class CarefulLoop:
+    """What a careful author gets from PyTorch alone: tokens sorted by expert, weights widened into
+    a reused fp32 buffer, `mm`, and a written-out backward pass into reused buffers."""
+
+    name = "careful loop"
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.buffers: dict[str, Tensor] = {}
+
+    def _buffer(self, name: str, rows: int, columns: int) -> Tensor:
+        if name not in self.buffers or len(self.buffers[name]) < rows * columns:
+            self.buffers[name] = torch.empty(rows * columns)
+        return self.buffers[name][: rows * columns].view(rows, columns)
+
+    def _wide(self, layer: Layer, which: int, expert: int) -> Tensor:
+        matrix = layer.weights[which][expert]
+        if matrix.dtype != torch.float32:
+            matrix = self._buffer("weights", *matrix.shape).copy_(matrix)
+        return layer.in_out(matrix)
+
+    def _add_gradient(self, layer: Layer, which: int, expert: int, x: Tensor, dy: Tensor) -> None:
+        gradient = layer.gradients[which][expert]
+        left, right = (dy.T, x) if layer.layout == "out_in" else (x.T, dy)
+        if gradient.dtype == torch.float32:
+            gradient.addmm_(left, right)
+        else:
+            gradient.add_(torch.mm(left, right, out=self._buffer("weights", *gradient.shape)))
+
+    @torch.no_grad()
+    def __call__(self, call: Call) -> tuple[Tensor, ...]:
+        """Slots with a negative id are left out."""
+        layer, H, I = call.layer, self.shape.hidden, self.shape.intermediate
+        sorted_ids, order = call.ids.flatten().sort(stable=True)
+        experts, counts = (t.tolist() for t in sorted_ids.unique_consecutive(return_counts=True))
+        pre = self._buffer("pre", len(order), 2 * I)
+        routing = call.routing.flatten()[order, None].float()
+        parts = (t.split(counts) for t in (order, order // self.shape.top_k, routing, pre))
+        groups = [group for group in zip(experts, *parts, strict=True) if group[0] >= 0]
+        x = call.x.float()
+        y = torch.zeros_like(x)
+        for expert, _, tokens, weights, values in groups:
+            rows = torch.index_select(x, 0, tokens, out=self._buffer("rows", len(tokens), H))
+            gate, up = torch.mm(rows, self._wide(layer, 0, expert), out=values).chunk(2, 1)
+            inner = silu(gate).mul_(up).mul_(weights)
+            y.index_add_(0, tokens, torch.mm(inner, self._wide(layer, 1, expert), out=rows))
+        if not layer.gradients:
+            return (y.to(call.x.dtype),)
+        dy = call.dy.float()
+        dx = torch.zeros_like(x)
+        d_routing = torch.zeros(len(order))
+        for expert, slots, tokens, weights, values in groups:
+            rows = torch.index_select(dy, 0, tokens, out=self._buffer("rows", len(tokens), H))
+            gate, up = values.chunk(2, 1)
+            gated = silu(gate)
+            inner = gated * up
+            d = torch.mm(
+                rows, self._wide(layer, 1, expert).T, out=self._buffer("d", len(tokens), I)
+            )
+            d_routing[slots] = torch.linalg.vecdot(d, inner)
+            self._add_gradient(layer, 1, expert, inner.mul_(weights), rows)
+            d.mul_(weights)
+            torch.ops.aten.silu_backward.grad_input(d * up, gate, grad_input=gate)
+            torch.mul(d, gated, out=up)
+            self._add_gradient(layer, 0, expert, torch.index_select(x, 0, tokens, out=rows), values)
+            dx.index_add_(0, tokens, torch.mm(values, self._wide(layer, 0, expert).T, out=rows))
+        return tuple(t.to(call.x.dtype) for t in (y, dx, d_routing.view_as(call.ids)))
+
+
+class GlooLoop:
+    """The careful loop's forward pass over ranks, with gloo's all-to-all. A token goes to a rank
+    once, with its routing, and the sum over that rank's experts comes back."""
+
+    name = "careful loop, gloo"
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.loop = CarefulLoop(shape)
+
+    def __call__(self, call: Call) -> tuple[Tensor, ...]:
+        size, K = dist.get_world_size(), self.shape.top_k
+        each = self.shape.experts // size
+        owners = torch.arange(size)[:, None, None]
+        is_theirs = call.ids // each == owners
+        ranks, tokens = is_theirs.any(-1).nonzero().T
+        ids = torch.where(is_theirs, call.ids % each, -1)[ranks, tokens]
+        sent = torch.bincount(ranks, minlength=size)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent)
+        there, back = (received.tolist(), sent.tolist()), (sent.tolist(), received.tolist())
+        # Both dtypes hold the local ids exactly, so one message carries all three.
+        rows = torch.cat([call.x[tokens], call.routing[tokens], ids.to(call.x.dtype)], 1)
+        arrived = rows.new_empty(sum(there[0]), rows.shape[1])
+        dist.all_to_all_single(arrived, rows, *there)
+        x, routing, ids = arrived.split([self.shape.hidden, K, K], 1)
+        (sums,) = self.loop(Call(call.layer, x, ids.long(), routing, x))
+        returned = sums.new_empty(len(tokens), self.shape.hidden)
+        dist.all_to_all_single(returned, sums.contiguous(), *back)
+        return (torch.zeros_like(call.x).index_add_(0, tokens, returned),)

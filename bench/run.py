@@ -1,0 +1,80 @@
+"""Prints the tables of docs/performance.md, which also explains the method."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import importlib
+import importlib.metadata
+from pathlib import Path
+
+import torch
+
+from workload import DTYPES, LAYOUTS, SHAPES
+
+# Each table is the function of that name in its module.
+TABLES = {
+    "forward": "layer_tables",
+    "backward": "layer_tables",
+    "ranks": "rank_tables",
+    "tcp": "rank_tables",
+    "model": "model_tables",
+    "step": "model_tables",
+    "memory": "memory_table",
+}
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--build", type=Path, required=True, help="a build folder configured with -DMW_BENCH=ON")
+    for name, choices in (
+        ("table", TABLES),
+        ("shape", SHAPES),
+        ("dtype", DTYPES),
+        ("layout", LAYOUTS),
+    ):
+        add(
+            f"--{name}",
+            nargs="+",
+            choices=list(choices),
+            default=list(choices),
+            help="default: all",
+        )
+    add("--tokens", nargs="+", type=positive, help="tokens a rank (default: each table's own)")
+    add("--rounds", type=positive, default=11, help="samples of each contender (default: 11)")
+    add("--threads", type=positive, default=torch.get_num_threads(), help="default: PyTorch's")
+    add("--no-peers", dest="peers", action="store_false", help="time a layer with Megaweave alone")
+    add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
+    add("--layers", type=positive, default=4, help="layers of the trained model (default: 4)")
+    return parser.parse_args()
+
+
+def describe(options: argparse.Namespace) -> str:
+    from megaweave import _loader
+
+    name = ctypes.c_char_p()
+    _loader.check(_loader.library().mw_instruction_set(ctypes.byref(name)))
+    parts = [f"Megaweave on {(name.value or b'').decode()} with {options.threads} threads"]
+    parts += [f"{p} {importlib.metadata.version(p)}" for p in ("torch", "transformers")]
+    if options.peers and "forward" in options.table:
+        parts.append(importlib.import_module("ggml_peer").describe())
+    return "; ".join(parts)
+
+
+def main() -> None:
+    options = parse()
+    torch.set_num_threads(options.threads)
+    print(describe(options), flush=True)
+    for table in options.table:
+        getattr(importlib.import_module(TABLES[table]), table)(options)
+
+
+if __name__ == "__main__":
+    main()
