@@ -94,6 +94,10 @@ class Placement:
         is_world = _is_torch_group(self.group) and self.group is dist.group.WORLD
         return _restore, (self.rank, self.size, is_world)
 
+    def share(self, count: int) -> range:
+        """This rank's, of so many experts."""
+        return range(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+
     def next_layer(self) -> int:
         return next(self._shared.layers)
 

@@ -2,31 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import itertools
-import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaweave import _launch, _loader, _saved, _storage
-from megaweave._errors import Error
+from megaweave import _compiled, _launch, _loader, _saved, _storage
+from megaweave._operator import Flags, Handle, Operator, Tensors
 from megaweave._workspace import Placement, Workspace
-from megaweave.experts._operands import Binder, Operands, pack_gradients
+from megaweave.experts._operands import Binder, pack_gradients
 from megaweave.experts._options import Options
 
-_keys = itertools.count()
-_by_key: weakref.WeakValueDictionary[int, Layer] = weakref.WeakValueDictionary()
-
-
-def find(key: Tensor) -> Layer:
-    try:
-        return _by_key[int(key)]
-    except KeyError:
-        raise Error("the MegaMoeExperts of this compiled call no longer exists") from None
+Buffers = tuple[Tensor | None, ...]
+NO_BUFFERS: Buffers = (None,) * 4
 
 
 def gradient_strides(parameter: Tensor) -> tuple[int, ...]:
@@ -38,115 +27,101 @@ def gradient_strides(parameter: Tensor) -> tuple[int, ...]:
     return (rows * columns, 1, rows) if is_transposed else (rows * columns, columns, 1)
 
 
-def routing_dtype(routing: Tensor) -> torch.dtype:
+def dense_gradient(gradient: Tensor | None, like: Tensor) -> Tensor:
+    """Autograd passes None for zeros."""
+    return like.new_zeros(like.shape) if gradient is None else gradient.to(like.dtype).contiguous()
+
+
+def _routing_dtype(routing: Tensor) -> torch.dtype:
     """Of the gradient that the library writes for these routing weights."""
     return routing.dtype if routing.dtype in _launch.FLOATS else torch.float32
 
 
-class _Native:
-    """An mw_moe."""
+class Layer(Operator):
+    """Its one flag says whether the backward pass computes the first product again."""
 
-    def __init__(self, layer: Layer, workspace: Workspace) -> None:
-        library = _loader.library()
-        self.workspace = workspace
-        self.handle = ctypes.c_void_p()
-        name = ctypes.create_string_buffer(layer.options.name.encode(errors="backslashreplace"))
-        options = layer.options.pack(ctypes.addressof(name))
-        _loader.check(library.mw_moe_create(workspace.handle, options, ctypes.byref(self.handle)))
-        weakref.finalize(self, library.mw_moe_destroy, self.handle).atexit = False
-        self.forward, self.backward = library.mw_moe_forward, library.mw_moe_backward
-        self.forward.argtypes = [ctypes.c_void_p] * 5
-        self.backward.argtypes = [ctypes.c_void_p] * 6
+    title = "MegaMoeExperts"
+    options: Options
 
-
-class Layer:
     def __init__(self, options: Options, placement: Placement) -> None:
-        self.options = options
-        self.placement = placement
-        # Making a layer for one rank has the library check the options, and is not collective.
-        alone = _Native(self, Placement(None).workspace())
-        self._native = alone if placement.size == 1 else None
-        count, rank, size = options.num_experts, placement.rank, placement.size
-        self.local_experts = range(rank * count // size, (rank + 1) * count // size)
+        super().__init__(options, placement)
+        self.local_experts = placement.share(options.num_experts)
         self.binder = Binder(options, self.local_experts)
-        # Compiled code finds the layer by a tensor, so that all layers can share that code.
-        number = next(_keys)
-        _by_key[number] = self
-        with torch.inference_mode(False):
-            self.key = torch.tensor(number, device="cpu")
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (self.options, self.placement)
-
-    def _open(self) -> _Native:
-        native = self._native
-        if native is None or not native.workspace.is_open:
-            native = self._native = _Native(self, self.placement.workspace())
-        return native
-
-    def refuse_for(self, error: Exception) -> None:
-        """Tells the other ranks why this one skips a call. The caller then raises `error`."""
-        if self.placement.size > 1:
-            with contextlib.suppress(Error):
-                self.placement.workspace().refuse(str(error) or type(error).__name__)
+    def create(self, workspace: Workspace) -> Handle:
+        name = ctypes.create_string_buffer(self.options.name.encode(errors="backslashreplace"))
+        return Handle("moe", workspace, self.options.pack(ctypes.addressof(name)), 5, 6)
 
     def forward(
-        self, operands: Operands, saves: bool, recompute: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns y, and a ticket for the backward pass if it `saves`."""
-        native = self._open()
+        self, operands: Tensors, flags: Flags, saves: bool
+    ) -> tuple[tuple[Tensor], Tensor | None]:
+        native = self.open()
         try:
-            inputs, _kept = self.binder.inputs(operands, recompute)
+            inputs, _kept = self.binder.inputs(operands, bool(flags[0]))
             y = torch.empty_like(operands[0], memory_format=torch.contiguous_format)
         except Exception as error:
             self.refuse_for(error)
             raise
         saved = ctypes.c_void_p() if saves else None
         place = None if saved is None else ctypes.byref(saved)
-        status = native.forward(native.handle, inputs, _launch.options(), y.data_ptr(), place)
+        status = native.forward(native.address, inputs, _launch.options(), y.data_ptr(), place)
         ticket = _saved.issue(saved, native, self) if saved else None
         if status:
             _loader.check(status)
-        return y, ticket
+        return (y,), ticket
 
     def backward(
         self,
-        operands: Operands,
+        operands: Tensors,
+        flags: Flags,
+        kept: Tensors,
         ticket: Tensor,
-        dy: Tensor,
+        gradients: Tensors,
         wanted: Sequence[bool],
-        buffers: Sequence[Tensor | None] = (None,) * 4,
+        buffers: Buffers = NO_BUFFERS,
         accumulate: bool = False,
     ) -> list[Tensor | None]:
-        """`wanted` and the result are for x, the routing weights and the four parameters. The
-        result has None for a gradient that is not wanted, or that went to its buffer."""
-        native = self._open()
+        """The result has None for a gradient that went to its buffer."""
+        native = self.open()
         x, _, routing, *parameters = operands
-        results: list[Tensor | None] = [None] * 6
+        results: list[Tensor | None] = [None] * 7
         try:
             inputs, _kept = self.binder.inputs(operands, False)
-            dy = dy.to(x.dtype).contiguous()
+            dy = dense_gradient(gradients[0], x)
             if wanted[0]:
                 results[0] = torch.empty_like(dy)
-            if wanted[1]:
-                results[1] = routing.new_empty(routing.shape, dtype=routing_dtype(routing))
-            targets = results[:2]
+            if wanted[2]:
+                results[2] = routing.new_empty(routing.shape, dtype=_routing_dtype(routing))
+            targets = [results[0], results[2]]
             for part, (parameter, buffer) in enumerate(zip(parameters, buffers, strict=True)):
-                if buffer is None and parameter is not None and wanted[2 + part]:
+                if buffer is None and parameter is not None and wanted[3 + part]:
                     strides = gradient_strides(parameter)
-                    results[2 + part] = _storage.empty(parameter.shape, strides, parameter.dtype)
-                targets.append(results[2 + part] if buffer is None else buffer)
+                    results[3 + part] = _storage.empty(parameter.shape, strides, parameter.dtype)
+                targets.append(results[3 + part] if buffer is None else buffer)
             adding = [accumulate and buffer is not None for buffer in buffers]
-            gradients = pack_gradients(
-                targets, adding, self.binder.layout(operands[3], operands[4])
-            )
+            packed = pack_gradients(targets, adding, self.binder.layout(operands[3], operands[4]))
         except Exception as error:
             self.refuse_for(error)
             raise
         saved = _saved.redeem(ticket, native)
         status = native.backward(
-            native.handle, inputs, saved, dy.data_ptr(), _launch.options(), gradients
+            native.address, inputs, saved, dy.data_ptr(), _launch.options(), packed
         )
         if status:
             _loader.check(status)
+        if buffers is not NO_BUFFERS:
+            torch.autograd.graph.increment_version([b for b in buffers if b is not None])
         return results
+
+    @staticmethod
+    def fake_outputs(operands: Tensors, flags: Flags) -> Sequence[Tensor]:
+        return [operands[0].new_empty(operands[0].shape)]
+
+    @staticmethod
+    def fake_gradient(index: int, operand: Tensor) -> Tensor:
+        if index >= 3:
+            return operand.new_empty_strided(operand.shape, gradient_strides(operand))
+        return operand.new_empty(operand.shape, dtype=_routing_dtype(operand))
+
+
+_compiled.register("experts", Layer)

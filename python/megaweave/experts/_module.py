@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from megaweave import _storage
+from megaweave import _autograd, _storage
 from megaweave._workspace import Placement
-from megaweave.experts import _autograd, _compiled
-from megaweave.experts._autograd import NO_BUFFERS, Buffers
-from megaweave.experts._layer import Layer
+from megaweave.experts._layer import NO_BUFFERS, Buffers, Layer
 from megaweave.experts._operands import Operands
 from megaweave.experts._options import Options
 
@@ -155,13 +154,8 @@ class MegaMoeExperts(torch.nn.Module):
                 # A compiled backward pass cannot write to the caller's memory.
                 into_buffers = torch.compiler.disable(into_buffers)
             return into_buffers(operands, buffers, bool(accumulate))
-        saves = torch.is_grad_enabled() and _autograd.requires_grad(operands)
-        if torch.compiler.is_compiling():
-            y: Tensor = _compiled.experts(layer.key, *operands, saves, self.recompute)[0]
-            return y
-        if saves:
-            return _autograd.apply(layer, operands, self.recompute, NO_BUFFERS, False)
-        return layer.forward(operands, False, False)[0]
+        y: Tensor = _autograd.call(layer, operands, (int(self.recompute),))[0]
+        return y
 
     def _into_buffers(self, operands: Operands, buffers: Buffers, accumulate: bool) -> Tensor:
         try:
@@ -169,7 +163,9 @@ class MegaMoeExperts(torch.nn.Module):
         except (TypeError, ValueError) as error:
             self._layer.refuse_for(error)
             raise
-        return _autograd.apply(self._layer, operands, self.recompute, buffers, accumulate)
+        backward = functools.partial(self._layer.backward, buffers=buffers, accumulate=accumulate)
+        y: Tensor = _autograd.call_with(self._layer, operands, (self.recompute,), backward)[0]
+        return y
 
     def refuse(self, reason: str) -> None:
         """Stands in for a call that this rank cannot make. The others' calls raise `reason`."""

@@ -3,18 +3,19 @@ usual case asks each tensor as little as it can."""
 
 import struct
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from megaweave._checks import check_tensor
 from megaweave._launch import DTYPES, FLOATS
 from megaweave.experts._options import LAYOUTS, Options
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
 
 # x, ids, routing weights, and then the PARTS.
-Operands: TypeAlias = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+Operands: TypeAlias = Sequence[Any]
 # A dtype, and the strides of experts, outputs and inputs.
 Placing: TypeAlias = tuple[int, int, int, int]
 
@@ -22,19 +23,6 @@ _MW_MOE_INPUTS = struct.Struct("NqPqPP4i" + "Pi3q" * 4 + "i0q")
 _MW_MOE_GRADIENTS = struct.Struct("NIPP" + "Pii3q" * 4)
 _ABSENT = (0, 0, 0, 0, 0)
 _ID_DTYPES = {dtype: code for dtype, code in DTYPES.items() if dtype not in FLOATS}
-
-
-def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype] | None) -> None:
-    """`dtypes` is None for any float dtype."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if not tensor.is_cpu:
-        raise ValueError(f"{name} is on device {tensor.device}; it must be on the CPU")
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
-    if not (tensor.dtype in dtypes if dtypes else tensor.is_floating_point()):
-        wanted = " or ".join(map(str, dtypes)) if dtypes else "a float dtype"
-        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {wanted}")
 
 
 def _place(part: int, tensor: Tensor, out_in: bool) -> Placing | None:
@@ -81,8 +69,8 @@ class Binder:
             )
             raise ValueError(
                 f"gate_up and down have shapes {list(gate_up.shape)} and {list(down.shape)}; this "
-                f"rank holds {len(self._local_experts)} of the {self._options.num_experts} experts, "
-                f"so they must be {wanted}"
+                f"rank holds {len(self._local_experts)} of the {self._options.num_experts} "
+                f"experts, so they must be {wanted}"
             )
         if len(fitting) > 1 and self._hidden > 1:
             raise ValueError(

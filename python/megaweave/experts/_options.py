@@ -2,23 +2,14 @@
 
 import dataclasses
 import numbers
-import operator
 import struct
+
+from megaweave._checks import check_size
 
 ACTIVATIONS = ("swiglu", "swiglu_clamp_after", "gpt_oss", "geglu", "relu2", "swiglu_softcap")
 LAYOUTS = ("out_in", "in_out")
 
 _MW_MOE_OPTIONS = struct.Struct("NP4qi3fi0q")
-
-
-def _size(name: str, value: int) -> int:
-    try:
-        size = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}") from None
-    if not 0 < size < 1 << 63:
-        raise ValueError(f"{name} is {size}; it must be positive, and fit 64 bits")
-    return size
 
 
 def _constant(name: str, value: object) -> float:
@@ -59,10 +50,10 @@ class Options:
         return _MW_MOE_OPTIONS.pack(
             _MW_MOE_OPTIONS.size,
             name_address,
-            _size("hidden_size", self.hidden_size),
-            _size("intermediate_size", self.intermediate_size),
-            _size("num_experts", self.num_experts),
-            _size("top_k", self.top_k),
+            check_size("hidden_size", self.hidden_size),
+            check_size("intermediate_size", self.intermediate_size),
+            check_size("num_experts", self.num_experts),
+            check_size("top_k", self.top_k),
             ACTIVATIONS.index(self.activation),
             _constant("swiglu_limit", self.swiglu_limit),
             _constant("swiglu_alpha", self.swiglu_alpha),

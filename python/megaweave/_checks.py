@@ -1,0 +1,30 @@
+"""Checks of the modules' arguments. Each error names the argument."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def check_size(name: str, value: int) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}") from None
+    if not 0 < size < 1 << 63:
+        raise ValueError(f"{name} is {size}; it must be positive, and fit 64 bits")
+    return size
+
+
+def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype] | None) -> None:
+    """`dtypes` is None for any float dtype."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} is on device {tensor.device}; it must be on the CPU")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    if not (tensor.dtype in dtypes if dtypes else tensor.is_floating_point()):
+        wanted = " or ".join(map(str, dtypes)) if dtypes else "a float dtype"
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {wanted}")

@@ -1,0 +1,77 @@
+"""An operator as two custom operators, which torch.compile can keep in its graphs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaweave import _saved
+from megaweave._operator import Operator, find
+
+Optionals = list[Tensor | None]
+
+
+def _no_ticket(key: Tensor) -> Tensor:
+    return key.new_zeros(_saved.TICKET_LENGTH)
+
+
+def _spread(tensors: Iterable[Tensor], present: Iterable[bool]) -> Optionals:
+    """Autograd does not look into a list that holds None, so absent tensors are left out."""
+    source = iter(tensors)
+    return [next(source) if is_present else None for is_present in present]
+
+
+def _forward(
+    key: Tensor, tensors: list[Tensor], present: list[bool], flags: list[int], saves: bool
+) -> list[Tensor]:
+    """Returns the outputs, and then a ticket."""
+    outputs, ticket = find(key).forward(_spread(tensors, present), flags, saves)
+    return [*outputs, _no_ticket(key) if ticket is None else ticket]
+
+
+def _backward(
+    key: Tensor,
+    operands: Optionals,
+    flags: list[int],
+    kept: Optionals,
+    ticket: Tensor,
+    gradients: Optionals,
+    wanted: list[bool],
+) -> list[Tensor]:
+    """Returns the wanted gradients only."""
+    found = find(key).backward(operands, flags, kept, ticket, gradients, wanted)
+    return [gradient for gradient in found if gradient is not None]
+
+
+def register(name: str, kind: type[Operator]) -> None:
+    """Defines megaweave::<name> and megaweave::<name>_backward."""
+    forward = torch.library.custom_op(f"megaweave::{name}", _forward, mutates_args=())
+    backward = torch.library.custom_op(f"megaweave::{name}_backward", _backward, mutates_args=())
+
+    @forward.register_fake
+    def _(
+        key: Tensor, tensors: list[Tensor], present: list[bool], flags: list[int], saves: bool
+    ) -> list[Tensor]:
+        return [*kind.fake_outputs(_spread(tensors, present), flags), _no_ticket(key)]
+
+    @backward.register_fake
+    def _(key: Tensor, operands: list[Tensor], *others: Any) -> list[Tensor]:
+        wanted = others[-1]
+        return [kind.fake_gradient(i, each) for i, each in enumerate(operands) if wanted[i]]
+
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+        key, tensors, present, ctx.flags, _ = inputs
+        operands = _spread(tensors, present)
+        ctx.wanted = [each is not None and each.requires_grad for each in operands]
+        ctx.save_for_backward(key, output[-1], *[output[i] for i in kind.kept], *operands)
+
+    def differentiate(ctx: Any, given: Optionals) -> tuple[Any, ...]:
+        key, ticket, *saved = ctx.saved_tensors
+        kept, operands = saved[: len(kind.kept)], saved[len(kind.kept) :]
+        found = backward(key, operands, ctx.flags, kept, ticket, given[:-1], ctx.wanted)
+        wanted = [ctx.wanted[i] for i, each in enumerate(operands) if each is not None]
+        return None, _spread(found, wanted), None, None if ctx.flags else [], None
+
+    forward.register_autograd(differentiate, setup_context=keep)
+    kind.compiled = forward
