@@ -1,0 +1,18 @@
+"""Megaweave for transformers. Importing this registers `experts_implementation="megaweave"`."""
+
+from torch.nn.modules.module import register_module_module_registration_hook
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from . import _families, _hook, _replicas
+from ._clip import clip_grad_norm_
+from ._load import load_sharded
+from ._replicas import data_parallel
+from ._shard import shard_experts
+
+__all__ = ["clip_grad_norm_", "data_parallel", "load_sharded", "shard_experts"]
+
+ALL_EXPERTS_FUNCTIONS.register(_families.IMPLEMENTATION, _hook.experts_forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(_families.IMPLEMENTATION, _families.refuse_quantised)
+register_module_module_registration_hook(_families.refuse_quantised_replacement)
+register_module_module_registration_hook(_replicas.keep_experts_out_of_ddp)
