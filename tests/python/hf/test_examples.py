@@ -1,0 +1,212 @@
+"""examples/generate.py and examples/finetune.py, on a small model and on a real one."""
+
+import codecs
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from support import ranks
+
+from .models import assert_close, recorded_launches, small_model
+
+EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
+REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = "A café by the loom.\nWarp and weft, warp and weft.\n" * 3
+
+
+def execute(script, *arguments, run_name="__main__"):
+    """Runs an example in this process, which saves importing transformers again."""
+    with (
+        mock.patch.object(sys, "argv", [script, *map(str, arguments)]),
+        mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]),
+    ):
+        example = runpy.run_path(str(EXAMPLES / script), run_name=run_name)
+        if dist.is_initialized() and run_name != "__main__":
+            example["finetune"](example["parse"](), dist.group.WORLD)
+        return example
+
+
+def save_model(folder, family, **changes):
+    alphabet = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    inner = Tokenizer(BPE({token: index for index, token in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained(folder)
+    small_model(family, vocab_size=len(alphabet), **changes).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return save_model(folder, "qwen3_moe", num_experts=5, attention_dropout=0.1)
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
+    return tmp_path / "text.txt"
+
+
+def test_generate_prints_stock_text_and_its_speed(model, capsys):
+    arguments = ("generate.py", model, "Warp", "and weft", "--max-new-tokens", 5)
+    execute(*arguments, "--stock")
+    expected = capsys.readouterr().out
+    with recorded_launches() as launches:
+        execute(*arguments)
+    printed = capsys.readouterr()
+    assert launches.call_count == 2 * 2 * 5
+    assert printed.out == expected
+    assert re.search(r"prefill: 8 tokens, [\d.]+ tokens/s; decode: 4 tokens, [\d.]+ ", printed.err)
+
+
+def test_the_examples_refuse_a_family_that_never_calls_the_hook(text, tmp_path):
+    folder = save_model(tmp_path / "model", "jetmoe")
+    with pytest.raises(SystemExit, match="JetMoeForCausalLM has no experts"):
+        execute("generate.py", folder, "Warp")
+    with pytest.raises(SystemExit, match="JetMoeForCausalLM has no experts"):
+        execute("finetune.py", folder, text, "--output", tmp_path / "out")
+
+
+def finetune(model, text, output, *arguments, run_name="__main__"):
+    options = ("--output", output, "--sequence-length", 48, "--learning-rate", 0.01, *arguments)
+    execute("finetune.py", model, text, *options, run_name=run_name)
+
+
+def finetune_as_rank(rank, size, *arguments):
+    finetune(*arguments, run_name="finetune")
+
+
+def weights(output):
+    return load_file(output / "latest" / "model.safetensors")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_finetune_learns_and_resumes_exactly(model, text, tmp_path, size):
+    def run(output, steps):
+        arguments = (model, text, tmp_path / output, "--steps", steps, "--save-every", 4)
+        finetune(*arguments) if size == 1 else ranks.run(size, finetune_as_rank, *arguments)
+
+    run("straight", 10)
+    run("resumed", 3)
+    # What a run leaves that is killed while it saves.
+    (tmp_path / "resumed/step-4").mkdir()
+    (tmp_path / "resumed/step-4/model.safetensors").write_text("half")
+    run("resumed", 10)
+    assert sorted(os.listdir(tmp_path / "resumed")) == ["latest", "step-10"]
+    resumed = weights(tmp_path / "resumed")
+    for name, value in weights(tmp_path / "straight").items():
+        assert torch.equal(resumed[name], value), name
+
+    ids = AutoTokenizer.from_pretrained(tmp_path / "resumed/latest")(TEXT, return_tensors="pt")
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(folder)(ids.input_ids, labels=ids.input_ids).loss
+        for folder in (model, tmp_path / "resumed/latest")
+    )
+    assert after < 0.6 * before
+
+
+def test_finetune_on_two_ranks_is_one_rank_with_twice_the_batch(text, tmp_path):
+    model = save_model(tmp_path / "model", "mixtral")
+    finetune(model, text, tmp_path / "one", "--steps", 3, "--batch-size", 2)
+    ranks.run(2, finetune_as_rank, model, text, tmp_path / "two", "--steps", 3)
+    actual = weights(tmp_path / "two")
+    for name, value in weights(tmp_path / "one").items():
+        assert_close(actual[name], value, 1e-3, name)
+
+
+def test_finetune_trains_only_what_is_asked_and_resumes_only_the_same_run(model, text, tmp_path):
+    finetune(model, text, tmp_path, "--steps", 2, "--only", r"layers\.1\.mlp\.experts")
+    initial = load_file(model / "model.safetensors")
+    changed = [name for name, value in weights(tmp_path).items() if (value != initial[name]).any()]
+    assert changed and all("layers.1.mlp.experts" in name for name in changed)
+
+    with pytest.raises(SystemExit, match="holds a run with only"):
+        finetune(model, text, tmp_path, "--steps", 3)
+    text.write_text("Another text")
+    with pytest.raises(SystemExit, match="holds a run with text"):
+        finetune(model, text, tmp_path, "--steps", 3, "--only", r"layers\.1\.mlp\.experts")
+    with pytest.raises(SystemExit, match="matches no parameter"):
+        finetune(model, text, tmp_path / "new", "--only", "loom")
+
+
+@pytest.mark.parametrize(
+    ("data", "encoding"),
+    [
+        (TEXT.encode("utf-8-sig"), "utf-8"),
+        (TEXT.replace("\n", "\r\n").encode("utf-16"), "utf-8"),
+        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), "utf-8"),
+        (TEXT.encode("utf-32"), "utf-8"),
+        (TEXT.replace("\n", "\r").encode("cp1252"), "cp1252"),
+    ],
+    ids=["marked", "windows", "big-endian", "utf-32", "named"],
+)
+def test_finetune_reads_text_as_editors_save_it(data, encoding, text):
+    text.write_bytes(data)
+    assert execute("finetune.py", run_name="finetune")["read_text"](text, encoding) == TEXT
+
+
+def test_finetune_keeps_all_of_the_text_as_text(model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    rows = execute("finetune.py", run_name="finetune")["cut_sequences"](tokenizer, "ab</s>c", 3)
+    assert tokenizer.batch_decode(rows) == ["ab<", "/s>", "s>c"]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"loom\ncaf\xe9", "line 2 of .* is not utf-8.*--encoding"),
+        ("loom".encode("utf-16-le"), "NUL"),
+        (b"", "too little text"),
+        (b" \n\n ", "too little text"),
+    ],
+)
+def test_finetune_names_what_is_wrong_with_a_file(data, message, model, text, tmp_path):
+    text.write_bytes(data)
+    with pytest.raises(SystemExit, match=message):
+        finetune(model, text, tmp_path / "out")
+
+
+def real_model():
+    available = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    if int(available[1]) < 9e6:
+        pytest.skip("machine: the real model needs 9 GB of free memory")
+    for cached in (True, False):
+        try:
+            return snapshot_download(REAL_MODEL, local_files_only=cached)
+        except OSError as error:
+            reason = error
+    pytest.skip(f"machine: {REAL_MODEL} cannot be downloaded: {reason}")
+
+
+def test_a_real_model_under_torchrun_writes_stock_text(capsys):
+    prompts = ("What is the capital of France? Answer in one word.", "Why is the sky blue?")
+    arguments = [real_model(), *prompts, "--dtype", "float32", "--max-new-tokens", "8"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    result = subprocess.run(
+        [*torchrun, *meeting, "--local-addr", "127.0.0.1", EXAMPLES / "generate.py", *arguments],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    execute("generate.py", *arguments, "--stock")
+    assert result.stdout == capsys.readouterr().out
+    assert "Paris" in result.stdout
+    assert result.stderr.count("tokens/s") == 4
