@@ -26,7 +26,9 @@ add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototy
 add_compile_definitions(_GNU_SOURCE)
 include_directories(include src)
 if(MW_SANITIZE)
-  add_compile_options(-fsanitize=${MW_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # GCC warns of each fence, since ThreadSanitizer does not model them.
+  add_compile_options(-fsanitize=${MW_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer
+                      -O1 $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${MW_SANITIZE})
 endif()
 set(MW_SYSTEM_LIBRARIES Threads::Threads m ${CMAKE_DL_LIBS})
