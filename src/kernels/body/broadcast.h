@@ -31,6 +31,7 @@ typedef struct broadcast_pass {
     pair *sums;
     pair *widened;
     uintptr_t pace; /* How far prefetching moves with each turn. */
+    uintptr_t lead; /* How far ahead of its loads a single group prefetches. */
 } broadcast_pass;
 
 INLINE void broadcast_turn(const int rows, const mw_dtype dtype, const float *in,
@@ -56,7 +57,7 @@ INLINE void broadcast_alone(const int rows, const mw_dtype dtype, const broadcas
         strip_copy(rows, sums, pass.sums + strip * rows);
         UNROLLED
         for (int64_t s = 0; s < BROADCAST_STREAMS; s++)
-            prefetch((uintptr_t)(weights + s * pass.far) + STREAM_AHEAD_BYTES);
+            prefetch((uintptr_t)(weights + s * pass.far) + pass.lead);
         broadcast_turn(rows, dtype, pass.in, weights, pass.far, false, NULL, sums);
         strip_copy(rows, pass.sums + strip * rows, sums);
     }
@@ -245,6 +246,11 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
     const int64_t most_turns = all.count == 1                      ? 1
                                : all.count <= BROADCAST_FEW_GROUPS ? BROADCAST_FEW_TURNS
                                                                    : BROADCAST_TURNS;
+    /* Where rows have gaps between them, what lies ahead is the same place some rows down. */
+    const int64_t row_bytes = columns * mw_float_size(dtype);
+    pass.lead = (uintptr_t)(stride - row_bytes < MW_CACHE_LINE
+                                ? STREAM_AHEAD_BYTES
+                                : mw_divide_up(STREAM_AHEAD_BYTES, row_bytes) * stride);
     memset(scratch->sums, 0, (size_t)(mw_divide_up(columns, PAIR) * rows) * sizeof(pair));
     for (int64_t turn = 0; turn < turns; turn += pass.turns) {
         pass.in = packed + broadcast_input_index(product, first_row, turn);

@@ -11,9 +11,15 @@ INLINE pair pair_load_bf16(const void *from)
     return (pair){{(vec)(both << 16), (vec)(both & 0xffff0000)}};
 }
 
-INLINE void pair_store_bf16(void *to, vbits first, vbits second)
+/* Leaves the nearest bfloat16 in the high half of each lane. A NaN is only cut short. */
+INLINE vbits round_to_bf16(vec v)
 {
-    vec_store(to, (vec)(first >> 16 | (second & 0xffff0000)));
+    return (vbits)v + ((0x7fff + ((vbits)v >> 16 & 1)) & (vbits)vec_is_number(v));
+}
+
+INLINE void pair_store_bf16(void *to, pair p)
+{
+    vec_store(to, (vec)(round_to_bf16(p.half[0]) >> 16 | (round_to_bf16(p.half[1]) & 0xffff0000)));
 }
 
 INLINE pair pair_to_bf16_order(pair p)

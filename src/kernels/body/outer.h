@@ -67,11 +67,9 @@ INLINE char *outer_out_at(const mw_outer *outer, outer_block block, int64_t row)
                     (block.first_row + row) * outer->out_stride + block.first_column);
 }
 
+/* Adds to `sums`. */
 INLINE void outer_tile(const float *left, const pair *right, int64_t terms, pair sums[STRIP_ROWS])
 {
-    UNROLLED
-    for (int r = 0; r < STRIP_ROWS; r++)
-        sums[r].half[0] = sums[r].half[1] = vec_splat(0);
     for (; terms >= 4; terms -= 4, left += 4 * BAND, right += 4) {
         UNROLLED
         for (int m = 0; m < 4; m++)
@@ -82,43 +80,71 @@ INLINE void outer_tile(const float *left, const pair *right, int64_t terms, pair
         strip_add_term(STRIP_ROWS, left, 1, pair_load_own((const char *)right, MW_FLOAT32), sums);
 }
 
-static __attribute__((noinline)) void outer_tile_to_memory(const float *left, const pair *right,
-                                                           int64_t terms, pair *to)
+static __attribute__((noinline)) void outer_tile_in_memory(const float *left, const pair *right,
+                                                           int64_t terms, pair *parked)
 {
     pair sums[STRIP_ROWS];
+    strip_copy(STRIP_ROWS, sums, parked);
     outer_tile(left, right, terms, sums);
-    strip_copy(STRIP_ROWS, to, sums);
+    strip_copy(STRIP_ROWS, parked, sums);
 }
 
-/* Whole tiles along STRIP_ROWS rows of the output. `stride` is in bytes. */
-INLINE void outer_sweep(const mw_dtype dtype, const float *left, const pair *right, int64_t terms,
-                        int64_t strips, char *out, int64_t stride, bool accumulate)
+/* A sum for a 16-bit output begins at the old value, which saves an addition. For fp32 the old
+ * value comes last, since each term would otherwise be rounded at its magnitude. */
+INLINE bool old_comes_first(mw_dtype dtype)
+{
+    return dtype != MW_FLOAT32;
+}
+
+/* Whole tiles along STRIP_ROWS rows of the output. `stride` is in bytes. All of a tile's loads come
+ * before its stores: a load waits for an earlier store that lies a multiple of 4 KiB away. */
+INLINE void outer_sweep(const mw_dtype dtype, const bool accumulate, const float *left,
+                        const pair *right, int64_t terms, int64_t strips, char *out, int64_t stride)
 {
     const int64_t bytes = PAIR * mw_float_size(dtype);
     for (int64_t strip = 0; strip < strips; strip++, right += terms, out += bytes) {
-        UNROLLED
-        for (int r = 0; r < STRIP_ROWS; r++)
-            for (int64_t line = 0; line < bytes; line += MW_CACHE_LINE)
-                prefetch((uintptr_t)out + (uintptr_t)((STRIP_ROWS + r) * stride + line));
         pair sums[STRIP_ROWS];
-        /* Beside the constants of this rounding, the sums would not stay in registers. */
-        if (dtype == MW_BFLOAT16)
-            outer_tile_to_memory(left, right, terms, sums);
-        else
-            outer_tile(left, right, terms, sums);
         UNROLLED
         for (int r = 0; r < STRIP_ROWS; r++) {
-            char *to = out + r * stride;
-            pair_store_own(to, dtype,
-                           accumulate ? pair_add(sums[r], pair_load_own(to, dtype)) : sums[r]);
+            for (int64_t line = 0; line < bytes; line += MW_CACHE_LINE)
+                prefetch((uintptr_t)out + (uintptr_t)((STRIP_ROWS + r) * stride + line));
+            if (accumulate && old_comes_first(dtype))
+                sums[r] = pair_load_own(out + r * stride, dtype);
+            else
+                sums[r].half[0] = sums[r].half[1] = vec_splat(0);
         }
+        outer_tile(left, right, terms, sums);
+        UNROLLED
+        for (int r = 0; r < STRIP_ROWS; r++)
+            if (accumulate && !old_comes_first(dtype))
+                sums[r] = pair_add(sums[r], pair_load_own(out + r * stride, dtype));
+        UNROLLED
+        for (int r = 0; r < STRIP_ROWS; r++)
+            pair_store_own(out + r * stride, dtype, sums[r]);
     }
 }
 
-static void outer_write(const mw_outer *outer, char *row, int64_t j, int64_t columns, pair sum)
+/* Each is a function of its own, so that it has all the registers. */
+#define DEFINE_SWEEP(dtype, accumulate)                                                            \
+    static void sweep_##dtype##_##accumulate(const float *left, const pair *right, int64_t terms,  \
+                                             int64_t strips, char *out, int64_t stride)            \
+    {                                                                                              \
+        outer_sweep(dtype, accumulate, left, right, terms, strips, out, stride);                   \
+    }
+#define LIST_SWEEP(dtype, accumulate) [dtype][accumulate] = sweep_##dtype##_##accumulate,
+#define EACH_SWEEP(f)                                                                              \
+    f(MW_FLOAT32, 0) f(MW_FLOAT32, 1) f(MW_BFLOAT16, 0) f(MW_BFLOAT16, 1) f(MW_FLOAT16, 0)         \
+        f(MW_FLOAT16, 1)
+
+EACH_SWEEP(DEFINE_SWEEP)
+
+static void (*const outer_sweeps[FLOAT_DTYPES][2])(const float *, const pair *, int64_t, int64_t,
+                                                   char *, int64_t) = {EACH_SWEEP(LIST_SWEEP)};
+
+static void outer_write(mw_dtype dtype, bool add_old, char *row, int64_t j, int64_t columns,
+                        pair sum)
 {
-    const mw_dtype dtype = outer->out_dtype;
-    if (outer->accumulate)
+    if (add_old)
         sum = pair_add(sum, pair_load(row, dtype, j, columns, dtype));
     pair_store(row, dtype, j, columns, dtype, sum);
 }
@@ -135,12 +161,15 @@ static void outer_short(const mw_outer *outer, outer_block block, const outer_sc
         const int64_t whole = rows == STRIP_ROWS ? block.columns / PAIR : 0;
         const float *left = outer_left_at(scratch, terms, i);
         char *out = outer_out_at(outer, block, i);
-        FOR_DTYPE(dtype, outer_sweep, left, right, terms, whole, out, stride, outer->accumulate);
+        outer_sweeps[dtype][outer->accumulate](left, right, terms, whole, out, stride);
         for (int64_t j = whole * PAIR; j < block.columns; j += PAIR) {
-            pair sums[STRIP_ROWS];
-            outer_tile_to_memory(left, right + j / PAIR * terms, terms, sums);
+            pair sums[STRIP_ROWS] = {0};
+            for (int64_t r = 0; outer->accumulate && old_comes_first(dtype) && r < rows; r++)
+                sums[r] = pair_load(out + r * stride, dtype, j, block.columns, dtype);
+            outer_tile_in_memory(left, right + j / PAIR * terms, terms, sums);
             for (int64_t r = 0; r < rows; r++)
-                outer_write(outer, out + r * stride, j, block.columns, sums[r]);
+                outer_write(dtype, outer->accumulate && !old_comes_first(dtype), out + r * stride,
+                            j, block.columns, sums[r]);
         }
     }
 }
@@ -152,8 +181,8 @@ static void outer_add_chunk(outer_block block, outer_scratch *scratch)
             union {
                 pair pairs[STRIP_ROWS];
                 float floats[STRIP_ROWS][PAIR];
-            } sums;
-            outer_tile_to_memory(outer_left_at(scratch, block.terms, i),
+            } sums = {0};
+            outer_tile_in_memory(outer_left_at(scratch, block.terms, i),
                                  scratch->right + j / PAIR * block.terms, block.terms, sums.pairs);
             for (int r = 0; r < STRIP_ROWS; r++)
                 for (int lane = 0; lane < PAIR; lane++)
@@ -178,8 +207,8 @@ static void outer_long(const mw_outer *outer, outer_block block, outer_scratch *
             float sum[PAIR];
             for (int lane = 0; lane < PAIR; lane++)
                 sum[lane] = (float)scratch->totals[i][j + lane];
-            outer_write(outer, outer_out_at(outer, block, i), j, block.columns,
-                        pair_load_own((const char *)sum, MW_FLOAT32));
+            outer_write(outer->out_dtype, outer->accumulate, outer_out_at(outer, block, i), j,
+                        block.columns, pair_load_own((const char *)sum, MW_FLOAT32));
         }
     }
 }

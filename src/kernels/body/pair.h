@@ -57,17 +57,10 @@ INLINE pair pair_load_own(const char *from, mw_dtype dtype)
     return (pair){{vec_load(from), vec_load(second)}};
 }
 
-/* Leaves the nearest bfloat16 in the high half of each lane. A NaN must be quiet, as every result
- * of arithmetic is: it is only cut short. */
-INLINE vbits round_to_bf16(vec v)
-{
-    return (vbits)v + ((0x7fff + ((vbits)v >> 16 & 1)) & (vbits)vec_is_number(v));
-}
-
 INLINE void pair_store_own(char *to, mw_dtype dtype, pair p)
 {
     if (dtype == MW_BFLOAT16) {
-        pair_store_bf16(to, round_to_bf16(p.half[0]), round_to_bf16(p.half[1]));
+        pair_store_bf16(to, p);
     } else if (dtype == MW_FLOAT16) {
         vec_store_f16(to, p.half[0]);
         vec_store_f16(place_at(to, dtype, LANES), p.half[1]);

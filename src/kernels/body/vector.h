@@ -38,10 +38,10 @@ typedef struct pair {
 /* a * b + sum, fused where the set can. */
 INLINE vec vec_fma(vec a, vec b, vec sum);
 
-/* bfloat16 has its own order: whichever a pair of it widens to most cheaply. A store takes the high
- * 16 bits of each lane. */
+/* bfloat16 has its own order: whichever a pair of it widens to most cheaply. A NaN to be stored
+ * must be quiet, as every result of arithmetic is. */
 INLINE pair pair_load_bf16(const void *from);
-INLINE void pair_store_bf16(void *to, vbits first, vbits second);
+INLINE void pair_store_bf16(void *to, pair p);
 INLINE pair pair_to_bf16_order(pair p);
 INLINE pair pair_from_bf16_order(pair p);
 

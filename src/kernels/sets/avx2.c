@@ -30,9 +30,29 @@ INLINE pair pair_load_bf16(const void *from)
     return (pair){{low, high}};
 }
 
-INLINE void pair_store_bf16(void *to, vbits first, vbits second)
+/* Splits the floats into their high and low words, and rounds all 16 at once: up if the low word,
+ * with the high one's last bit put in, exceeds a half. The saturation and the maximum keep a NaN of
+ * all ones from wrapping. As assembly it holds no constant in a register that a tile needs. */
+INLINE void pair_store_bf16(void *to, pair p)
 {
-    vec_store(to, (vec)_mm256_packus_epi32((__m256i)(first >> 16), (__m256i)(second >> 16)));
+    static const vbits split = {0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a,
+                                0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a};
+    static const vbits ones = {0x10001, 0x10001, 0x10001, 0x10001,
+                               0x10001, 0x10001, 0x10001, 0x10001};
+    vec high;
+    __asm__ volatile("vpshufb %[split], %[a], %[a]\n\t"
+                     "vpshufb %[split], %[b], %[b]\n\t"
+                     "vpunpckhqdq %[b], %[a], %[high]\n\t"
+                     "vpunpcklqdq %[b], %[a], %[a]\n\t"
+                     "vpand %[ones], %[high], %[b]\n\t"
+                     "vpor %[b], %[a], %[a]\n\t"
+                     "vpsubusw %[ones], %[a], %[a]\n\t"
+                     "vpsrlw $15, %[a], %[a]\n\t"
+                     "vpaddsw %[a], %[high], %[a]\n\t"
+                     "vpmaxuw %[high], %[a], %[a]"
+                     : [a] "+&x"(p.half[0]), [b] "+&x"(p.half[1]), [high] "=&x"(high)
+                     : [split] "m"(split), [ones] "m"(ones));
+    vec_store(to, p.half[0]);
 }
 
 INLINE pair pair_to_bf16_order(pair p)

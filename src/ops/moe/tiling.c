@@ -11,10 +11,14 @@ enum {
     FEWEST_ROWS = 24,
     /* The most pairs of gate and up in a tile. Raising it costs scratch. */
     MOST_PAIRS = 1024,
-    /* Tiles for each worker, of all the work and of what is left. Raising either evens out the end
-     * of a launch, and gathers the same rows more often. */
-    TILES_OF_TOTAL = 6,
-    TILES_OF_LEFT = 4,
+    /* Tiles for each worker, of the work that is left. Raising it evens out the end of a launch,
+     * and gathers the same rows more often. */
+    TILES_OF_LEFT = 2,
+    /* Tiles for each worker of the sums of results. */
+    COMBINE_TILES = 24,
+    /* Bytes of each weight row that a tile should read at least, where tiles cut across rows.
+     * Memory gives shorter runs a third less, or worse. */
+    LEAST_RUN_BYTES = 4096,
     /* Multiply-adds in the smallest tile that is worth its fixed costs. */
     LEAST_TILE = STREAMING_ROWS << 15,
     /* Elements in a tile of element-wise work. */
@@ -54,18 +58,31 @@ static mw_moe_block extent_of(const mw_task *task, mw_moe_job job, int64_t rows)
     return (mw_moe_block){matrix->rows, matrix->columns};
 }
 
-/* Into how many tiles to cut so many multiply-adds. Tiles shrink as the work runs out. */
-static int64_t count_pieces(const mw_task *task, const mw_moe_load *load, double work)
+/* Into how many tiles to cut so many multiply-adds, if a tile should carry `load`. */
+static int64_t count_pieces(const mw_task *task, double load, double work)
 {
     const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
     if (task->workers == 1)
         return 1;
-    double row = (double)shape->hidden * (double)(shape->pre + shape->intermediate);
-    double of_total = (double)load->total / TILES_OF_TOTAL;
-    double of_left = (double)load->left / TILES_OF_LEFT;
-    double tile = (of_left < of_total ? of_left : of_total) * row / task->workers;
+    double tile = load * (double)shape->hidden * (double)(shape->pre + shape->intermediate);
     double pieces = work / (tile > LEAST_TILE ? tile : LEAST_TILE);
     return pieces < INT32_MAX ? (int64_t)pieces + 1 : INT32_MAX;
+}
+
+/* Tiles shrink as the work runs out. */
+static double tile_load(const mw_task *task, const mw_moe_load *load)
+{
+    return (double)load->left / TILES_OF_LEFT / task->workers;
+}
+
+/* The bytes of a weight row that lie along the columns of a product, or 0 if rows lie across. */
+static int64_t run_bytes(const mw_task *task, mw_moe_job job, int64_t columns)
+{
+    mw_moe_part part = job == MOE_JOB_DOWN || job == MOE_JOB_BACK_DOWN ? MOE_PART_W2 : MOE_PART_W1;
+    bool is_transposed = job == MOE_JOB_BACK_DOWN || job == MOE_JOB_BACK_GATE_UP;
+    if (mw_moe_settings_of(task)->parameters[part].out_in != is_transposed)
+        return 0;
+    return columns * mw_float_size(mw_moe_view(task, MOE_W1 + part)->dtype);
 }
 
 /* The size of equal pieces of `length`: a multiple of `grain`, unless that exceeds `most`. */
@@ -83,8 +100,14 @@ static mw_moe_block cut_product(const mw_task *task, mw_moe_job job, mw_moe_bloc
     mw_moe_block most = mw_moe_largest_block(shape, job);
     int64_t outputs = job == MOE_JOB_GATE_UP ? shape->pre : extent.columns;
     int64_t rows = piece_size(extent.rows, 1, 1, most.rows);
-    int64_t pieces = count_pieces(
-        task, load, (double)mw_moe_load_of(rows) * (double)(outputs * mw_moe_depth(shape, job)));
+    double work = (double)mw_moe_load_of(rows) * (double)(outputs * mw_moe_depth(shape, job));
+    int64_t pieces = count_pieces(task, tile_load(task, load), work);
+    int64_t run = run_bytes(task, job, extent.columns);
+    if (run && rows < FEWEST_ROWS) {
+        /* Short runs are only worth it where a worker would otherwise have nothing to do. */
+        int64_t needed = count_pieces(task, (double)load->total / task->workers, work);
+        pieces = mw_min(pieces, mw_max(needed, run / LEAST_RUN_BYTES));
+    }
     int64_t columns = piece_size(extent.columns, pieces,
                                  mw_moe_settings_of(task)->kernels->column_grain, most.columns);
     int64_t again = pieces / mw_divide_up(extent.columns, columns);
@@ -96,7 +119,7 @@ static mw_moe_block cut_gradient(const mw_task *task, mw_moe_block extent, int64
                                  const mw_moe_load *load)
 {
     int64_t pieces =
-        count_pieces(task, load,
+        count_pieces(task, tile_load(task, load),
                      (double)mw_max(terms, STREAMING_ROWS) *
                          (double)(mw_max(extent.rows, STREAMING_ROWS) * extent.columns));
     if (extent.rows > 1)
@@ -124,7 +147,7 @@ int64_t mw_moe_combine_tokens(const mw_task *task, int64_t tokens)
 {
     const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
     return mw_max(mw_divide_up(VECTOR_TILE, shape->hidden * shape->top_k),
-                  tokens / ((int64_t)task->workers * TILES_OF_TOTAL * TILES_OF_LEFT));
+                  tokens / ((int64_t)task->workers * COMBINE_TILES));
 }
 
 mw_moe_tile mw_moe_tile_of(const mw_task *task)
