@@ -1,0 +1,20 @@
+add_library(test_moe_support STATIC cases.c scene.c trap.c)
+target_link_libraries(test_moe_support PUBLIC test_support)
+
+foreach(topic values bits arguments peers overlap workspace memory)
+  mw_test(moe_${topic} test_moe_${topic}.c)
+  target_link_libraries(test_moe_${topic} PRIVATE test_moe_support)
+endforeach()
+
+foreach(function malloc calloc realloc aligned_alloc mmap)
+  target_link_options(test_moe_memory PRIVATE LINKER:--wrap=${function})
+endforeach()
+
+# The same cases on the portable kernels, and with each tile held to the regions that it declares.
+function(mw_moe_test_again topic variant environment)
+  add_test(NAME moe_${topic}_${variant} COMMAND test_moe_${topic})
+  set_tests_properties(moe_${topic}_${variant} PROPERTIES ENVIRONMENT ${environment} TIMEOUT 900)
+endfunction()
+mw_moe_test_again(values generic MEGAWEAVE_ISA=generic)
+mw_moe_test_again(bits generic MEGAWEAVE_ISA=generic)
+mw_moe_test_again(values checked MEGAWEAVE_CHECK=1)

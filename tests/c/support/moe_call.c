@@ -156,8 +156,8 @@ void moe_check_port(const moe_call *call, int port)
     for (int64_t i = 0; i < tensor_count(result); i++) {
         double got = tensor_get(result, i);
         double wanted = call->values[port][i];
-        bool other_zero = call->exact && !signbit(got) != !signbit(wanted);
-        if (other_zero || (got != wanted && (call->exact || wanted == 0)))
+        bool other_zero = call->problem->exact && !signbit(got) != !signbit(wanted);
+        if (other_zero || (got != wanted && (call->problem->exact || wanted == 0)))
             fail_msg("%s: element %" PRId64 " of %s%s is %a, not %a", spec->name, i, kind, name,
                      got, wanted);
         error += (got - wanted) * (got - wanted);

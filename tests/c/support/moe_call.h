@@ -16,7 +16,6 @@ typedef struct moe_call {
     mw_moe_inputs inputs;
     mw_moe_gradients gradients; /* All are wanted at first. */
     mw_launch_options launch;   /* Two workers at first. */
-    bool exact;                 /* The problem's results are to be met to the bit. */
 } moe_call;
 
 mw_moe_options moe_case_options(const moe_case *spec);
@@ -41,7 +40,7 @@ void moe_poison_outputs(const moe_call *call);
 /* The inputs are the problem's, and the outputs are poison. */
 void moe_check_untouched(const moe_call *call);
 
-/* Makes the outputs the problem's results, for calls that are to be `exact`. */
+/* Makes the outputs the problem's results, for calls of an `exact` problem. */
 void moe_keep_outputs(const moe_call *call);
 
 #endif

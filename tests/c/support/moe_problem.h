@@ -69,6 +69,7 @@ typedef struct moe_values {
 typedef struct moe_problem {
     moe_case spec; /* With its defaults filled in. */
     moe_values ports[MOE_PORTS];
+    bool exact; /* The results are to be met to the bit. */
 } moe_problem;
 
 /* `spec` with its defaults filled in. */

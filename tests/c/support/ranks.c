@@ -24,6 +24,15 @@ static struct {
     double timeout;
 } * board;
 
+/* TSan would sleep for a second at each rank's exit, and refuse threads after a rank's own fork. */
+// NOLINTBEGIN(bugprone-reserved-identifier)
+MW_API __attribute__((weak)) const char *__tsan_default_options(void);
+const char *__tsan_default_options(void)
+{
+    return "atexit_sleep_ms=0:die_after_fork=0:halt_on_error=1";
+}
+// NOLINTEND(bugprone-reserved-identifier)
+
 void *shared_allocate(size_t bytes)
 {
     void *memory = mmap(NULL, bytes + 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

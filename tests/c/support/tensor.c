@@ -52,6 +52,15 @@ static unsigned char *element(const tensor *self, int64_t index)
     return self->data + place * (int64_t)mw_dtype_size(self->dtype);
 }
 
+static void *map_sparsely(size_t bytes)
+{
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    assert_true(memory != MAP_FAILED);
+    madvise(memory, bytes, MADV_NOHUGEPAGE);
+    return memory;
+}
+
 void tensor_allocate(tensor *self)
 {
     self->data = NULL;
@@ -63,12 +72,8 @@ void tensor_allocate(tensor *self)
         span += (self->shape[axis] - 1) * self->strides[axis];
     self->bytes = span * (int64_t)mw_dtype_size(self->dtype);
     size_t bytes = (size_t)(self->offset + self->bytes);
-    unsigned char *memory = self->mapped ? mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-                                         : malloc(bytes);
-    assert_true(memory && memory != MAP_FAILED);
-    if (self->mapped)
-        madvise(memory, bytes, MADV_NOHUGEPAGE);
+    unsigned char *memory = self->mapped ? map_sparsely(bytes) : malloc(bytes);
+    assert_non_null(memory);
     self->data = memory + self->offset;
     tensor_poison(self);
 }
@@ -131,11 +136,16 @@ void tensor_set(const tensor *self, int64_t index, double value)
     memcpy(element(self, index), &held, mw_dtype_size(self->dtype));
 }
 
+void tensor_poison_element(const tensor *self, int64_t index)
+{
+    memset(element(self, index), 0xff, mw_dtype_size(self->dtype));
+}
+
 void tensor_poison(const tensor *self)
 {
     if (self->mapped)
         for (int64_t i = 0; i < tensor_count(self); i++)
-            memset(element(self, i), 0xff, mw_dtype_size(self->dtype));
+            tensor_poison_element(self, i);
     else if (self->data)
         memset(self->data - self->offset, 0xff, (size_t)(self->offset + self->bytes));
 }

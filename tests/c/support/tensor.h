@@ -35,6 +35,7 @@ void tensor_set(const tensor *self, int64_t index, double value);
 
 /* Poison is all bits set, which is a NaN. It also fills the gaps of a tensor that is not mapped. */
 void tensor_poison(const tensor *self);
+void tensor_poison_element(const tensor *self, int64_t index);
 bool tensor_is_poison(const tensor *self);
 
 #endif
