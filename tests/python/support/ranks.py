@@ -33,7 +33,8 @@ DEADLINE = 180.0
 GRACE = 15.0
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch.distributed", "pytest"])
+# A backward pass or a checkpoint would import most of torch._dynamo in each rank, for seconds.
+_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed", "pytest"])
 _reused = {}
 
 

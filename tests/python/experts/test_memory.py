@@ -1,0 +1,94 @@
+"""What one layer of granite-3.1-1b costs in fp32, as the kernel counts a process's memory."""
+
+import re
+import resource
+from pathlib import Path
+
+import pytest
+import torch
+
+import megaweave
+from support import ranks
+from support.layers import Layer, call, results
+
+H, I, E, K = 1024, 512, 32, 8
+MIB = 2**20
+WEIGHT_BYTES = E * 3 * I * H * 4
+
+
+def status(field):
+    text = Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+) kB", text)[1]) * 1024
+
+
+def peak(work):
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    work()
+    return status("VmHWM") - before
+
+
+def step(module, weights, tokens, **options):
+    torch.manual_seed(0)
+    routing, ids = torch.rand(tokens, E).topk(K)
+    x = torch.randn(tokens, H, requires_grad=True)
+    tensors = {"x": x, "ids": ids, "weights": routing.requires_grad_(), **weights}
+    call(module, tensors, **options).backward(torch.randn(tokens, H))
+
+
+def granite(trained):
+    """A module and its weights, with the libraries' code loaded."""
+    torch.set_num_threads(2)
+    results(Layer().module(), Layer().inputs())
+    shapes = {"gate_up": (E, 2 * I, H), "down": (E, H, I)}
+    weights = {
+        name: torch.full(shape, 0.01, requires_grad=trained) for name, shape in shapes.items()
+    }
+    return megaweave.MegaMoeExperts(H, I, E, K), weights
+
+
+def peak_with_buffers(rank, size, tokens):
+    module, weights = granite(trained=True)
+    buffers = tuple(torch.ones_like(weight) for weight in weights.values())
+    return peak(lambda: step(module, weights, tokens, grad_buffers=buffers))
+
+
+def peak_when_frozen(rank, size):
+    module, weights = granite(trained=False)
+    return peak(lambda: step(module, weights, 512))
+
+
+def plain_steps(rank, size):
+    module, weights = granite(trained=True)
+
+    def steps(count, tokens):
+        for _ in range(count):
+            for weight in weights.values():
+                weight.grad = None
+            step(module, weights, tokens)
+
+    used = peak(lambda: steps(2, 512))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    steps(4, 1)
+    return used, resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+
+def in_a_fresh_process(function, *arguments):
+    with ranks.Ranks(1) as fresh:
+        return fresh.run(function, *arguments)[0]
+
+
+@pytest.mark.parametrize("factor", [1, 10])
+def test_peak_memory_is_bounded_and_follows_the_tokens(factor):
+    assert 0 < in_a_fresh_process(peak_with_buffers, 512 * factor) <= 64 * MIB * factor
+
+
+def test_frozen_experts_get_no_gradient_memory():
+    assert in_a_fresh_process(peak_when_frozen) <= 64 * MIB
+
+
+def test_plain_backward_reuses_its_gradients_pages():
+    used, faults = in_a_fresh_process(plain_steps)
+    assert used <= WEIGHT_BYTES + 64 * MIB
+    # Fresh gradients would fault more often than this, even on huge pages.
+    assert faults < 4 * WEIGHT_BYTES // (2 * MIB)
