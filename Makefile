@@ -6,6 +6,9 @@ VENV := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/megaweave/venv
 PYTHON = $(VENV)/bin/python
 CLANG = -DCMAKE_C_COMPILER=clang-14
 
+# uv installs no bytecode, and without a cache of it every rank would compile PyTorch's sources anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Usage: $(call set_up_python,GROUP). A Python that the caller names is taken as it is.
 ifeq ($(origin PYTHON),file)
 set_up_python = @scripts/install-system python && scripts/install-python "$(VENV)" $(1)
