@@ -20,9 +20,10 @@ find_package(Threads REQUIRED)
 include(GNUInstallDirs)
 
 # Contraction is off because a compiler could fuse a loop's body and not its tail, and the bits of a
-# result would then depend on where a tile ends.
+# result would then depend on where a tile ends. Fields are left out on purpose: zero is the default.
 add_compile_options(-Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
-                    -ffp-contract=off $<$<BOOL:${MW_WERROR}>:-Werror>)
+                    -Wno-missing-field-initializers -ffp-contract=off
+                    $<$<BOOL:${MW_WERROR}>:-Werror>)
 add_compile_definitions(_GNU_SOURCE)
 include_directories(include src)
 if(MW_SANITIZE)

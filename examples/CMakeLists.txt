@@ -1,3 +1,5 @@
 # Linked to the shared library, which shows that the public interface is enough.
-add_executable(moe_layer EXCLUDE_FROM_ALL moe_layer.c)
-target_link_libraries(moe_layer PRIVATE megaweave::megaweave m)
+foreach(example moe_layer tensor_parallel)
+  add_executable(${example} EXCLUDE_FROM_ALL ${example}.c)
+  target_link_libraries(${example} PRIVATE megaweave::megaweave m)
+endforeach()

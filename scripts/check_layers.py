@@ -31,6 +31,7 @@ PUBLIC = {
     "program": "runtime",
     "workspace": "runtime",
     "moe": "ops",
+    "stages": "ops",
     "megaweave": "ops",
 }
 

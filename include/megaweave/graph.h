@@ -129,6 +129,8 @@ MW_API mw_status mw_graph_create(const char *name, int ranks, mw_graph **graph);
 /* Takes null. */
 MW_API void mw_graph_destroy(mw_graph *graph);
 
+MW_API int mw_graph_ranks(const mw_graph *graph);
+
 MW_API mw_tensor mw_graph_tensor(mw_graph *graph, const mw_tensor_spec *spec);
 MW_API mw_stage mw_graph_stage(mw_graph *graph, const mw_stage_spec *spec);
 

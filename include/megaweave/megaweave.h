@@ -13,6 +13,7 @@
 #include "megaweave/moe.h"
 #include "megaweave/program.h"
 #include "megaweave/shmem.h"
+#include "megaweave/stages.h"
 #include "megaweave/status.h"
 #include "megaweave/task.h"
 #include "megaweave/version.h"

@@ -118,6 +118,11 @@ MW_API mw_status mw_moe_create(mw_workspace *workspace, const mw_moe_options *op
 /* Not collective. Takes null. */
 MW_API void mw_moe_destroy(mw_moe *moe);
 
+/* The image that `rank` of `ranks` would run for such a layer, to look at. The caller destroys it.
+ */
+MW_API mw_status mw_moe_plan(const mw_moe_options *options, int rank, int ranks, int backward,
+                             mw_image **image);
+
 /* Collective and optional. Grows the workspace now, so that passes of up to `tokens` a rank find
  * room under even routing. With `training`, backward passes do too. */
 MW_API mw_status mw_moe_reserve(mw_moe *moe, int64_t tokens, int training);

@@ -14,4 +14,9 @@ static inline uint64_t mw_hash(uint64_t hash, const void *data, size_t bytes)
     return hash;
 }
 
+static inline uint64_t mw_hash_number(uint64_t hash, int64_t number)
+{
+    return (hash ^ (uint64_t)number ^ hash >> 32) * 0x9e3779b97f4a7c15U + 1;
+}
+
 #endif

@@ -94,6 +94,11 @@ void mw_graph_destroy(mw_graph *graph)
     free(graph);
 }
 
+int mw_graph_ranks(const mw_graph *graph)
+{
+    return graph ? graph->header.ranks : 0;
+}
+
 mw_status mw_builder_check_tensor(const mw_graph *graph, mw_tensor tensor, const char *what)
 {
     if (tensor < 0 || tensor >= graph->tensors.count)

@@ -48,12 +48,13 @@ static void place_signals(mw_graph *graph)
         if (!tensor->symmetric)
             continue;
         int64_t signals = tensor->expected ? 1 : tensor->parts;
-        int64_t facts[] = {signals, tensor->sends, tensor->grain};
         tensor->first_signal = (int32_t)header->signals;
         header->signals += signals;
         name = mw_builder_text(graph, tensor->name);
         header->protocol = mw_hash(header->protocol, name, strlen(name));
-        header->protocol = mw_hash(header->protocol, facts, sizeof facts);
+        header->protocol = mw_hash_number(header->protocol, signals);
+        header->protocol = mw_hash_number(header->protocol, tensor->sends);
+        header->protocol = mw_hash_number(header->protocol, tensor->grain);
     }
 }
 

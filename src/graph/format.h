@@ -108,6 +108,8 @@ mw_sections mw_image_sections(const mw_image *image);
 
 mw_status mw_image_copy(const mw_image *image, mw_image **copy);
 
+bool mw_stage_sends(const mw_sections *image, const mw_image_stage *stage, mw_tensor tensor);
+
 /* Half-open. */
 typedef struct mw_range {
     int64_t first, end;

@@ -19,6 +19,15 @@ mw_sections mw_image_sections(const mw_image *image)
     };
 }
 
+bool mw_stage_sends(const mw_sections *image, const mw_image_stage *stage, mw_tensor tensor)
+{
+    const mw_image_access *access = image->accesses + stage->first_access;
+    for (int32_t i = 0; i < stage->accesses && tensor; i++, access++)
+        if (access->tensor == tensor && access->mode == MW_SEND)
+            return true;
+    return false;
+}
+
 mw_status mw_image_copy(const mw_image *image, mw_image **copy)
 {
     if (!image || image->magic != MW_IMAGE_MAGIC || image->version != MW_IMAGE_VERSION)

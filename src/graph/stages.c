@@ -62,6 +62,16 @@ static mw_tensor find_lead(const mw_graph *graph, const mw_stage_spec *spec)
     return 0;
 }
 
+/* Whether two tensors have the same rows, as far as the graph tells. A table with a row for each
+ * group does not. */
+static bool have_same_rows(const mw_image_tensor *tensor, const mw_image_tensor *lead,
+                           int64_t groups)
+{
+    if (tensor->rows && lead->rows)
+        return tensor->rows == lead->rows;
+    return tensor->rows != groups && tensor->factor == lead->factor;
+}
+
 /* Gives a tensor without a cut the stage's. Only one with the lead's rows can be cut like it. */
 static void hand_cut_on(const mw_graph *graph, mw_tensor to, mw_tensor from, int64_t groups)
 {
@@ -70,8 +80,7 @@ static void hand_cut_on(const mw_graph *graph, mw_tensor to, mw_tensor from, int
     if (tensor->parts || groups == 1)
         return;
     tensor->parts = groups;
-    if (lead->parts >= groups && tensor->rows == lead->rows && !lead->scattered &&
-        (lead->rows || tensor->factor == lead->factor)) {
+    if (lead->parts >= groups && !lead->scattered && have_same_rows(tensor, lead, groups)) {
         tensor->parts = lead->parts;
         tensor->grain = lead->grain;
         tensor->bounds = lead->bounds;

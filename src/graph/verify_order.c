@@ -64,15 +64,6 @@ static mw_status check_thresholds(const walker *w)
     return MW_OK;
 }
 
-static bool sends_to(const mw_sections *image, int64_t stage, int32_t tensor)
-{
-    const mw_image_access *access = image->accesses + image->stages[stage].first_access;
-    for (int32_t i = 0; i < image->stages[stage].accesses; i++, access++)
-        if (access->tensor == tensor && access->mode == MW_SEND)
-            return true;
-    return false;
-}
-
 /* Other ranks run the same sending stages, so what this rank sends is what it gets. */
 static mw_status check_arrival(const mw_sections *image, int64_t waiting)
 {
@@ -109,8 +100,8 @@ static int32_t find_blocker(const walker *w, int32_t stage, const int32_t *ended
             return image->runs[w->sources[i]].stage;
     if (record->wait == MW_WAIT_ARRIVAL)
         for (int32_t other = 0; other < image->image->stages.count; other++)
-            if (!ended[other] &&
-                sends_to(image, other, image->accesses[record->first_access].tensor))
+            if (!ended[other] && mw_stage_sends(image, &image->stages[other],
+                                                image->accesses[record->first_access].tensor))
                 return other;
     return -1;
 }

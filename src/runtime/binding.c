@@ -133,8 +133,9 @@ static void shape_own(mw_launch *launch, const mw_call *call, mw_tensor number, 
     add_need(need_of(launch, tensor, needs), view_bytes(view));
     needs->saved_tensors += is_saved;
     if (tensor->symmetric) {
-        int64_t shape[] = {view->dtype, view->rows, view->columns};
-        launch->layout = mw_hash(launch->layout, shape, sizeof shape);
+        launch->layout = mw_hash_number(launch->layout, view->dtype);
+        launch->layout = mw_hash_number(launch->layout, view->rows);
+        launch->layout = mw_hash_number(launch->layout, view->columns);
     }
 }
 

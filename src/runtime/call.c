@@ -86,6 +86,9 @@ static mw_status reserve_private(attempt *a, const mw_needs *needs)
 static mw_status execute(mw_launch *launch)
 {
     mw_launch_execute(launch);
+    /* The process may exit next, and other ranks still need what it has put. */
+    if (launch->outcome == MW_DONE && launch->workspace->group)
+        return mw_group_drain(launch->workspace->group);
     mw_status status = mw_failure_raise(&launch->failure);
     if (launch->outcome != MW_FAILED || !launch->workspace->group)
         return status;

@@ -13,11 +13,7 @@ static mw_status check_put(const mw_worker *worker, mw_tensor tensor, const void
                            size_t bytes, int rank)
 {
     const mw_sections *image = &worker->launch->image;
-    const mw_image_access *access = image->accesses + worker->stage->first_access;
-    const mw_image_access *end = access + worker->stage->accesses;
-    while (access < end && !(tensor && access->tensor == tensor && access->mode == MW_SEND))
-        access++;
-    if (access == end)
+    if (!mw_stage_sends(image, worker->stage, tensor))
         return mw_fail(MW_ERROR_ARGUMENT, "stage \"%s\" does not declare a send to tensor %d",
                        image->blob + worker->stage->name, tensor);
     if (rank < 0 || rank >= worker->task.ranks)

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from megaweave._errors import Error
-from megaweave.cli import info
+from megaweave.cli import info, plan
 
 __all__ = ["main"]
 
-_COMMANDS = {"info": info}
+_COMMANDS = {"info": info, "plan": plan}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,21 +20,36 @@ struct mw_moe {
     char terms[LAYER_TERMS_BYTES];
 };
 
-static mw_status build(mw_workspace *workspace, mw_moe_layer *layer, mw_program **program)
+static mw_status compile(mw_moe_layer *layer, mw_image **image)
 {
     const mw_kernels *kernels = NULL;
     mw_graph *graph = NULL;
-    mw_image *image = NULL;
     MW_TRY(mw_kernels_get(&kernels));
     MW_TRY(mw_graph_create(layer->is_backward ? "moe backward" : "moe forward", layer->shape.ranks,
                            &graph));
     mw_moe_add_tensors(graph, layer);
     mw_moe_add_stages(graph, kernels, layer);
-    mw_status status = mw_graph_compile(graph, &image);
-    if (status == MW_OK)
-        status = mw_program_create(workspace, image, program);
-    mw_image_destroy(image);
+    mw_status status = mw_graph_compile(graph, image);
     mw_graph_destroy(graph);
+    return status;
+}
+
+mw_status mw_moe_plan(const mw_moe_options *given, int rank, int ranks, int backward,
+                      mw_image **image)
+{
+    mw_moe_options options;
+    mw_moe_layer layer = {.is_backward = backward != 0};
+    MW_TRY(mw_struct_read("mw_moe_options", given, sizeof options, &options));
+    MW_TRY(mw_moe_read_shape(&options, rank, ranks, &layer.shape));
+    return compile(&layer, image);
+}
+
+static mw_status build(mw_workspace *workspace, mw_moe_layer *layer, mw_program **program)
+{
+    mw_image *image = NULL;
+    MW_TRY(compile(layer, &image));
+    mw_status status = mw_program_create(workspace, image, program);
+    mw_image_destroy(image);
     return status;
 }
 

@@ -67,6 +67,21 @@ def test_with_pkg_config(prefix, libraries, example, tmp_path, shared):
     assert_runs(prefix, tmp_path / "program", shared)
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_tutorial(prefix, libraries, checkout, tmp_path, ranks):
+    require("pkg-config")
+    source = checkout / "examples/tensor_parallel.c"
+    assert len(source.read_text().splitlines()) < 150
+    query = ("pkg-config", "--cflags", "--libs", "megaweave")
+    flags = shlex.split(run(*query, PKG_CONFIG_PATH=libraries / "pkgconfig"))
+    program = tmp_path / "program"
+    run(
+        "cc", shutil.copy(source, tmp_path), *flags, f"-Wl,-rpath,{libraries}", "-lm", "-o", program
+    )
+    output = run(prefix / "bin/mwrun", "-n", ranks, program, MEGAWEAVE_CHECK="1")
+    assert output.count(", ok\n") == ranks
+
+
 @pytest.mark.parametrize(
     "compiler", [("cc", "-xc", "-std=c11"), ("c++", "-xc++", "-std=c++11")], ids=["C", "C++"]
 )
