@@ -10,3 +10,8 @@ target_link_libraries(bench_floor PRIVATE OpenMP::OpenMP_C)
 
 add_executable(bench_kernels kernels.c)
 target_link_libraries(bench_kernels PRIVATE bench_floor megaweave_static OpenMP::OpenMP_C)
+
+foreach(name launch overlap)
+  add_executable(bench_${name} ${name}.c)
+  target_link_libraries(bench_${name} PRIVATE megaweave_static OpenMP::OpenMP_C)
+endforeach()

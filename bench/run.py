@@ -21,6 +21,8 @@ TABLES = {
     "model": "model_tables",
     "step": "model_tables",
     "memory": "memory_table",
+    "launch": "runtime_tables",
+    "overlap": "runtime_tables",
 }
 
 

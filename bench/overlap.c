@@ -1,0 +1,149 @@
+/* Usage: mwrun -n 2 overlap TOKENS
+ *
+ * The MoE forward graph as it is, and with a barrier after each stage, at the granite shape with
+ * TOKENS a rank and skewed routing. Prints the milliseconds of each, and the median of their
+ * ratios. */
+#include <math.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "graph/format.h"
+#include "ops/moe/arguments.h"
+#include "ops/moe/graph.h"
+#include "timing.h"
+
+enum {
+    HIDDEN = 1024,
+    INTERMEDIATE = 512,
+    EXPERTS = 32,
+    TOP_K = 8,
+    WARM_UP = 4,
+    ROUNDS = 41
+};
+
+typedef struct contender {
+    mw_moe_layer layer;
+    mw_program *program;
+    void *y;
+    double times[ROUNDS];
+} contender;
+
+static unsigned short seed[3];
+
+/* With a barrier after each of the first `barriers` stages. */
+static void build(mw_workspace *workspace, const mw_moe_shape *shape, int64_t barriers,
+                  contender *c)
+{
+    const mw_kernels *kernels = NULL;
+    mw_graph *graph = NULL;
+    require(mw_kernels_get(&kernels));
+    require(mw_graph_create("overlap", shape->ranks, &graph));
+    c->layer.shape = *shape;
+    mw_moe_add_tensors(graph, &c->layer);
+    mw_moe_add_stages(graph, kernels, &c->layer);
+    for (mw_stage stage = 1; stage <= barriers; stage++)
+        mw_graph_order(graph, stage, stage + 1);
+    c->program = program_from(workspace, graph);
+}
+
+/* Small bfloat16 values of both signs. */
+static uint16_t *random_values(int64_t count)
+{
+    uint16_t *values = malloc((size_t)count * sizeof *values);
+    require(values ? MW_OK : mw_fail(MW_ERROR_MEMORY, "out of memory"));
+    for (int64_t i = 0; i < count; i++)
+        values[i] = (uint16_t)(0x3c00 | (nrand48(seed) & 0x81ff));
+    return values;
+}
+
+/* Expert e is drawn with a weight of about 1 / (e + 1), and a token's experts differ. */
+static void route(int32_t *ids, int64_t tokens)
+{
+    for (int64_t slot = 0; slot < tokens * TOP_K;) {
+        ids[slot] = (int32_t)pow(EXPERTS + 1, erand48(seed)) - 1;
+        int64_t other = slot - slot % TOP_K;
+        while (ids[other] != ids[slot])
+            other++;
+        slot += other == slot;
+    }
+}
+
+static double time_once(mw_shmem *group, const mw_moe_inputs *inputs, const contender *c)
+{
+    mw_moe_arguments arguments = {0};
+    require(mw_moe_bind_inputs(&c->layer, inputs, &arguments));
+    mw_moe_bind_tokens(&c->layer, MOE_SUM, c->y, inputs->dtype, &arguments);
+    mw_call call = {.size = sizeof call,
+                    .arguments = arguments.by_port,
+                    .argument_count = sizeof arguments.by_port / sizeof *arguments.by_port};
+    require(mw_shmem_barrier(group));
+    int64_t start = mw_now();
+    require(mw_program_run(c->program, &call));
+    require(mw_shmem_barrier(group));
+    return (double)(mw_now() - start) * 1e-6;
+}
+
+static void compare(mw_shmem *group, const mw_moe_inputs *inputs, contender *both)
+{
+    double ratios[ROUNDS];
+    for (int round = -WARM_UP; round < ROUNDS; round++) {
+        int at = round < 0 ? 0 : round;
+        route((int32_t *)inputs->ids, inputs->tokens);
+        for (int turn = 0; turn < 2; turn++) {
+            contender *c = &both[(turn + at) % 2];
+            c->times[at] = time_once(group, inputs, c);
+        }
+        if (memcmp(both[0].y, both[1].y, (size_t)inputs->tokens * HIDDEN * 2) != 0)
+            require(mw_fail(MW_ERROR_MISMATCH, "the two graphs give different results"));
+        ratios[at] = both[1].times[at] / both[0].times[at];
+    }
+    if (mw_shmem_rank(group) == 0)
+        printf("%.3f %.3f %.3f\n", median(both[0].times, ROUNDS), median(both[1].times, ROUNDS),
+               median(ratios, ROUNDS));
+}
+
+int main(int argc, char **argv)
+{
+    int64_t tokens = argc == 2 ? strtoll(argv[1], NULL, 10) : 0;
+    require(tokens > 0 ? MW_OK : mw_fail(MW_ERROR_ARGUMENT, "usage: overlap TOKENS"));
+    mw_shmem *group = NULL;
+    mw_workspace *workspace = NULL;
+    mw_moe_shape shape;
+    mw_moe_options options = {.hidden_size = HIDDEN,
+                              .intermediate_size = INTERMEDIATE,
+                              .experts = EXPERTS,
+                              .top_k = TOP_K};
+    require(mw_shmem_open_from_environment(NULL, &group));
+    require(mw_workspace_create(group, &workspace));
+    require(mw_moe_read_shape(&options, mw_shmem_rank(group), mw_shmem_ranks(group), &shape));
+    seed[2] = (unsigned short)shape.rank;
+    contender both[2] = {{.y = random_values(tokens * HIDDEN)},
+                         {.y = random_values(tokens * HIDDEN)}};
+    build(workspace, &shape, 0, &both[0]);
+    build(workspace, &shape, mw_program_image(both[0].program)->stages.count - 1, &both[1]);
+
+    int64_t matrix = shape.local_experts * HIDDEN * INTERMEDIATE;
+    void *memory[] = {random_values(tokens * HIDDEN), random_values(tokens * TOP_K * 2),
+                      random_values(tokens * TOP_K), random_values(2 * matrix),
+                      random_values(matrix)};
+    compare(group,
+            &(mw_moe_inputs){.tokens = tokens,
+                             .x = memory[0],
+                             .ids = memory[1],
+                             .routing_weights = memory[2],
+                             .dtype = MW_BFLOAT16,
+                             .ids_dtype = MW_INT32,
+                             .routing_dtype = MW_BFLOAT16,
+                             .gate_up = {.data = memory[3], .dtype = MW_BFLOAT16},
+                             .down = {.data = memory[4], .dtype = MW_BFLOAT16}},
+            both);
+    for (size_t i = 0; i < sizeof memory / sizeof *memory; i++)
+        free(memory[i]);
+    for (int i = 0; i < 2; i++) {
+        free(both[i].y);
+        mw_program_destroy(both[i].program);
+    }
+    mw_workspace_destroy(workspace);
+    require(mw_shmem_close(group));
+    return 0;
+}
