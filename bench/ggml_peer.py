@@ -64,6 +64,8 @@ class Ggml:
 
         self.backend = ggml.ggml_backend_cpu_init()
         ggml.ggml_backend_cpu_set_n_threads(self.backend, torch.get_num_threads())
+        # The binding declares this result wrongly, which cuts the pointer short.
+        ggml.ggml_backend_cpu_buffer_type.restype = ctypes.c_void_p
         self.allocator = ggml.ggml_gallocr_new(ggml.ggml_backend_cpu_buffer_type())
         if not ggml.ggml_gallocr_alloc_graph(self.allocator, self.graph):
             raise MemoryError("ggml could not allocate its graph")

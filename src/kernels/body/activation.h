@@ -84,7 +84,7 @@ INLINE vec floats_load(const float *row, int64_t index, int64_t count)
 {
     const char *from = element_at(row, MW_FLOAT32, index);
     if (__builtin_expect(count - index < LANES, 0))
-        return pair_load_few(from, MW_FLOAT32, count - index).half[0];
+        return pair_load(row, MW_FLOAT32, index, count, MW_FLOAT32).half[0];
     return vec_load(from);
 }
 
@@ -92,7 +92,7 @@ INLINE void floats_store(float *row, int64_t index, int64_t count, vec v)
 {
     char *to = place_at(row, MW_FLOAT32, index);
     if (__builtin_expect(count - index < LANES, 0))
-        pair_store_few(to, MW_FLOAT32, count - index, (pair){{v, v}});
+        pair_store(row, MW_FLOAT32, index, count, MW_FLOAT32, (pair){{v, v}});
     else
         vec_store(to, v);
 }

@@ -215,16 +215,24 @@ INLINE int64_t broadcast_input_index(const mw_product *product, int64_t row, int
            turn % BROADCAST_TURNS;
 }
 
-static void broadcast_write(const pair *sums, int64_t rows, int64_t columns, mw_dtype order,
+INLINE void broadcast_write(const mw_dtype order, const pair *sums, int64_t rows, int64_t columns,
                             char *out, int64_t stride)
 {
+    const int64_t whole = columns / PAIR * PAIR;
     for (int64_t first = 0; first < rows; first += REORDER_ROWS) {
         const int64_t end = mw_min(first + REORDER_ROWS, rows);
         const pair *strip = sums;
-        for (int64_t c = 0; c < columns; c += PAIR, strip += rows)
-            for (int64_t r = first; r < end; r++)
-                pair_store(place_at(out, MW_FLOAT32, r * stride), MW_FLOAT32, c, columns, order,
-                           (pair){{strip[r].half[0], strip[r].half[1]}});
+        for (int64_t c = 0; c < whole; c += PAIR, strip += rows) {
+            for (int64_t r = first; r < end; r++) {
+                char *to = place_at(out, MW_FLOAT32, r * stride + c);
+                pair sum = pair_load_own((const char *)&strip[r], MW_FLOAT32);
+                prefetch((uintptr_t)to + STREAM_AHEAD_BYTES);
+                pair_store_own(to, MW_FLOAT32, pair_reorder(sum, order, MW_FLOAT32));
+            }
+        }
+        for (int64_t r = first; whole < columns && r < end; r++)
+            pair_store(place_at(out, MW_FLOAT32, r * stride), MW_FLOAT32, whole, columns, order,
+                       strip[r]);
     }
 }
 
@@ -268,9 +276,9 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
         for (int64_t strip = 0; strip * PAIR < columns; strip++)
             broadcast_edge(pass, all, dtype, strip, columns, left_over, scratch);
     }
-    broadcast_write(scratch->sums, rows, columns, dtype,
-                    place_at(product->out, MW_FLOAT32, first_row * product->out_stride + first),
-                    product->out_stride);
+    FOR_DTYPE(dtype, broadcast_write, scratch->sums, rows, columns,
+              place_at(product->out, MW_FLOAT32, first_row * product->out_stride + first),
+              product->out_stride);
 }
 
 static void broadcast_multiply(const mw_product *product, const float *packed,
@@ -321,9 +329,8 @@ INLINE void broadcast_pack_from(const mw_dtype dtype, const mw_product product, 
                                     product.rows * BROADCAST_DEPTH);
         }
         for (int64_t r = 0; left_over && r < rows; r++) {
-            pair rest = pair_load_few(element_at(from[r], dtype, product.depth - left_over), dtype,
-                                      left_over);
-            rest = pair_reorder(rest, dtype, MW_FLOAT32);
+            pair rest =
+                pair_load(from[r], dtype, product.depth - left_over, product.depth, MW_FLOAT32);
             float *to = packed + broadcast_input_index(&product, first + r, turns);
             for (int s = 0; s < BROADCAST_STREAMS; s++)
                 to[s * BROADCAST_TURNS] = rest.half[0][s];

@@ -26,6 +26,7 @@ typedef struct dot_pass {
     int64_t tiles;
     int64_t depth;
     dot_totals *totals; /* Added to. */
+    bool is_first;      /* The totals begin at zero. */
     dot_cursor cursor;
 } dot_pass;
 
@@ -39,6 +40,8 @@ INLINE void dot_tiles(const int rows, const mw_dtype dtype, const dot_prefetch w
         UNROLLED
         for (int c = 1; c < DOT_COLUMNS; c++)
             weights[c] = pass->weights + mw_min(first + c * pass->far, pass->last);
+        if (pass->is_first)
+            pass->totals[tile] = (dot_totals){0};
         const vec *in = pass->in;
         int64_t left = bytes;
         for (; way == DOT_JUST_AHEAD && left > fold; left -= fold) {
@@ -73,11 +76,11 @@ UP_TO(DOT_ROWS, DEFINE_DOTS)
 static void (*const dot_functions[DOT_ROWS][FLOAT_DTYPES][DOT_ONE_PART + 1])(dot_pass *) = {
     UP_TO(DOT_ROWS, LIST_DOTS)};
 
-static void dot_pack(const mw_product *product, const mw_rows *in, vec *packed)
+INLINE void dot_pack_from(const mw_dtype dtype, const mw_product *product, const mw_rows *in,
+                          vec *packed)
 {
     const int64_t depth = product->depth;
     const int64_t padded = mw_round_up(depth, DOT_STEP);
-    const mw_dtype dtype = in->dtype;
     const mw_dtype order = product->weight_dtype;
     const groups all = groups_of(product->rows, DOT_ROWS);
     for (int64_t group = 0, first = 0; group < all.count; group++) {
@@ -94,6 +97,11 @@ static void dot_pack(const mw_product *product, const mw_rows *in, vec *packed)
         }
         first += rows;
     }
+}
+
+static void dot_pack(const mw_product *product, const mw_rows *in, vec *packed)
+{
+    FOR_DTYPE(in->dtype, dot_pack_from, product, in, packed);
 }
 
 /* A block: `tiles` tiles from `first` on, where a part has `part` columns. */
@@ -157,12 +165,15 @@ static void dot_write(const mw_product *product, dot_block block, const dot_tota
 INLINE void dot_prefetch_out(const mw_product *product, dot_block block, int64_t rows,
                              const char *out)
 {
+    const uintptr_t bytes = (uintptr_t)block.tiles * sizeof(float);
     for (int64_t r = 0; r < rows; r++) {
         UNROLLED
-        for (int64_t c = 0; c < DOT_COLUMNS; c++)
-            prefetch((uintptr_t)out +
-                     (uintptr_t)(r * product->out_stride + c * block.part + block.tiles - 1) *
-                         sizeof(float));
+        for (int64_t c = 0; c < DOT_COLUMNS; c++) {
+            uintptr_t first = (uintptr_t)out +
+                              (uintptr_t)(r * product->out_stride + c * block.part) * sizeof(float);
+            prefetch(first + bytes / 2);
+            prefetch(first + bytes - 1);
+        }
     }
 }
 
@@ -213,9 +224,9 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
                 pass.cursor.ahead = next + (uintptr_t)(c * pass.far);
         char *out = place_at(product->out, MW_FLOAT32, row * product->out_stride + block.first);
         dot_prefetch_out(product, block, rows, out);
-        memset(scratch->totals, 0, (size_t)block.tiles * sizeof *scratch->totals);
         for (int64_t k = 0; k < whole; k += depth) {
             pass.in = packed;
+            pass.is_first = k == 0;
             pass.weights = element_at(weights, dtype, k);
             pass.depth = mw_min(whole - k, depth);
             run(&pass);
@@ -229,6 +240,7 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
                             .last = sizeof scratch->tails,
                             .tiles = block.tiles,
                             .depth = DOT_STEP,
+                            .is_first = whole == 0,
                             .totals = scratch->totals,
                             .cursor.ahead = (uintptr_t)scratch->tails});
             packed += DOT_STEP / LANES * rows;

@@ -70,19 +70,10 @@ INLINE void pair_store_own(char *to, mw_dtype dtype, pair p)
     }
 }
 
-static __attribute__((noinline)) pair pair_load_few(const char *from, mw_dtype dtype, int64_t count)
+static __attribute__((noinline)) void copy_padded(pair *to, const char *from, int64_t bytes)
 {
-    char padded[sizeof(pair)] = {0};
-    memcpy(padded, from, (size_t)(count * mw_float_size(dtype)));
-    return pair_load_own(padded, dtype);
-}
-
-static __attribute__((noinline)) void pair_store_few(char *to, mw_dtype dtype, int64_t count,
-                                                     pair p)
-{
-    char padded[sizeof(pair)];
-    pair_store_own(padded, dtype, p);
-    memcpy(to, padded, (size_t)(count * mw_float_size(dtype)));
+    memset(to, 0, sizeof *to);
+    memcpy(to, from, (size_t)bytes);
 }
 
 /* Elements from `index` on, of a row of `count`, in the own order of `order`. Those beyond the row
@@ -90,8 +81,11 @@ static __attribute__((noinline)) void pair_store_few(char *to, mw_dtype dtype, i
 INLINE pair pair_load(const void *row, mw_dtype dtype, int64_t index, int64_t count, mw_dtype order)
 {
     const char *from = element_at(row, dtype, index);
-    if (__builtin_expect(count - index < PAIR, 0))
-        return pair_reorder(pair_load_few(from, dtype, count - index), dtype, order);
+    pair padded;
+    if (__builtin_expect(count - index < PAIR, 0)) {
+        copy_padded(&padded, from, (count - index) * mw_float_size(dtype));
+        from = (const char *)&padded;
+    }
     return pair_reorder(pair_load_own(from, dtype), dtype, order);
 }
 
@@ -99,11 +93,11 @@ INLINE void pair_store(void *row, mw_dtype dtype, int64_t index, int64_t count, 
                        pair p)
 {
     char *to = place_at(row, dtype, index);
-    p = pair_reorder(p, order, dtype);
-    if (__builtin_expect(count - index < PAIR, 0))
-        pair_store_few(to, dtype, count - index, p);
-    else
-        pair_store_own(to, dtype, p);
+    const bool is_tail = __builtin_expect(count - index < PAIR, 0);
+    char padded[sizeof(pair)];
+    pair_store_own(is_tail ? padded : to, dtype, pair_reorder(p, order, dtype));
+    if (is_tail)
+        memcpy(to, padded, (size_t)((count - index) * mw_float_size(dtype)));
 }
 
 #endif
