@@ -49,8 +49,11 @@ static void build(mw_workspace *workspace, const mw_moe_shape *shape, int64_t ba
 /* Small bfloat16 values of both signs. */
 static uint16_t *random_values(int64_t count)
 {
-    uint16_t *values = malloc((size_t)count * sizeof *values);
-    require(values ? MW_OK : mw_fail(MW_ERROR_MEMORY, "out of memory"));
+    uint16_t *values = count ? malloc((size_t)count * sizeof *values) : NULL;
+    if (!values) {
+        fprintf(stderr, "cannot allocate %lld values\n", (long long)count);
+        exit(1);
+    }
     for (int64_t i = 0; i < count; i++)
         values[i] = (uint16_t)(0x3c00 | (nrand48(seed) & 0x81ff));
     return values;
