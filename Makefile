@@ -91,6 +91,7 @@ bench: native
 	$(call set_up_python,bench)
 	$(call build,$(BUILD),-DMW_BENCH=ON,all)
 	PYTHONPATH="$(CURDIR)/python" "$(PYTHON)" bench/run.py --build $(BUILD) $(ARGS)
+	$(if $(ARGS),,bench/shmem/run $(BUILD))
 
 clean:
 	rm -rf build python/megaweave/_native
