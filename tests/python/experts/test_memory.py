@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-import megaweave
+import megaweave.experts
 from support import ranks
-from support.layers import Layer, call, results
+from support.layers import call
 
 H, I, E, K = 1024, 512, 32, 8
 MIB = 2**20
@@ -37,14 +37,13 @@ def step(module, weights, tokens, **options):
 
 
 def granite(trained):
-    """A module and its weights, with the libraries' code loaded."""
+    """A module and its weights, with the libraries' code paged in and an empty workspace."""
     torch.set_num_threads(2)
-    results(Layer().module(), Layer().inputs())
-    shapes = {"gate_up": (E, 2 * I, H), "down": (E, H, I)}
-    weights = {
-        name: torch.full(shape, 0.01, requires_grad=trained) for name, shape in shapes.items()
-    }
-    return megaweave.MegaMoeExperts(H, I, E, K), weights
+    module = megaweave.MegaMoeExperts(H, I, E, K)
+    weights = {"gate_up": torch.full((E, 2 * I, H), 0.01), "down": torch.full((E, H, I), 0.01)}
+    step(module, weights, 1)
+    megaweave.experts.reset()
+    return module, {name: weight.requires_grad_(trained) for name, weight in weights.items()}
 
 
 def peak_with_buffers(rank, size, tokens):
