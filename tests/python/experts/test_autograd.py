@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-import megaweave.experts
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import megaweave.experts
 from support.layers import (
     DIFFERENTIABLE,
     PARAMETERS,

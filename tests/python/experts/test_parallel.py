@@ -11,14 +11,14 @@ import time
 from dataclasses import replace
 from functools import partial
 
-import megaweave.experts
-import megaweave.shmem
 import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import megaweave
+import megaweave.experts
+import megaweave.shmem
 from support import ranks
 from support.layers import Layer, assert_same, call, gradients, leaves, results, share
 
