@@ -148,12 +148,13 @@ def finetune(options: argparse.Namespace, group: dist.ProcessGroup | None) -> No
 
     torch.manual_seed(options.seed)
     model = megaweave.hf.load_sharded(source, group, dtype=options.dtype).train()
-    # Weights may still lie in the mapped file, whose alignment would change how BLAS rounds.
+    # Weights may still lie in the mapped file, whose alignment can change how BLAS rounds.
     for parameter in model.parameters():
         if parameter.data_ptr() % 64:
             parameter.data = parameter.data.clone()
     parameters = choose_parameters(model, options.only)
-    # Some families have parameters that text never reaches.
+    # Some families have parameters that text never reaches. Looking for them also keeps DDP from
+    # rearranging its buckets after a run's first step, which would change the order of its sums.
     parallel = megaweave.hf.data_parallel(
         model, find_unused_parameters=True, gradient_as_bucket_view=True
     )

@@ -70,7 +70,9 @@ def generate(options: argparse.Namespace, group: dist.ProcessGroup | None) -> No
         tokens = model.generate(
             **inputs, max_new_tokens=options.max_new_tokens, do_sample=False, streamer=stopwatch
         )
-        text = tokenizer.decode(tokens[0, length:], skip_special_tokens=True)
+        text = tokenizer.decode(
+            tokens[0, length:], skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
         results = [(text, stopwatch.report(length))] * ranks
         if group:
             dist.all_gather_object(results, results[rank], group=group)

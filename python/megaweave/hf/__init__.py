@@ -4,7 +4,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from . import _families, _hook, _replicas
+from . import _families, _hook, _replicas, _shard
 from ._clip import clip_grad_norm_
 from ._load import load_sharded
 from ._replicas import data_parallel
@@ -16,3 +16,4 @@ ALL_EXPERTS_FUNCTIONS.register(_families.IMPLEMENTATION, _hook.experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(_families.IMPLEMENTATION, _families.refuse_quantised)
 register_module_module_registration_hook(_families.refuse_quantised_replacement)
 register_module_module_registration_hook(_replicas.keep_experts_out_of_ddp)
+register_module_module_registration_hook(_shard.note_model)

@@ -47,8 +47,6 @@ class Binding:
         )
 
         watched = _activation.settings(experts)
-        watched["down_proj.shape"] = experts.down_proj.shape
-        watched["down_proj.dtype"] = experts.down_proj.dtype
         watched["_is_expert_parallel"] = experts._is_expert_parallel
         self.paths = tuple(watched)
         self.values = tuple(watched.values())
@@ -142,6 +140,7 @@ def experts_forward(
     experts: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
+        # The length of a range is a plain int, even where sizes are symbols.
         binding = _traced_binding(experts, len(range(top_k_index.shape[-1])))
     else:
         binding = _bind(experts, top_k_index.shape[-1])

@@ -37,6 +37,27 @@ def _meet(group: dist.ProcessGroup) -> None:
         reminder.cancel()
 
 
+def _own_parts(
+    state: dict[str, Tensor], placements: dict[str, Placement], group: dist.ProcessGroup
+) -> dict[str, Tensor]:
+    """This rank's experts in `state`. The ranks must agree, as gloo aborts on a wrong size."""
+    parts = {}
+    outline = {}
+    for key, placement in placements.items():
+        if key in state:
+            local = placement.local
+            is_whole = len(state[key]) == placement.num_experts
+            part = parts[key] = state[key][local] if is_whole else state[key]
+            outline[key] = (len(part) == local.stop - local.start, part.shape[1:], part.dtype)
+    outlines = [outline] * group.size()
+    dist.all_gather_object(outlines, outline, group=group)
+    for key in placements:
+        entries = {each.get(key) for each in outlines}
+        if len(entries) > 1 or any(entry and not entry[0] for entry in entries):
+            raise ValueError(f"the ranks' state_dicts do not add up to all experts of {key}")
+    return parts
+
+
 def _gather(part: Tensor, placement: Placement, writer: int) -> Tensor:
     """All experts on the rank `writer`. The others get their own part back."""
     if placement.rank != writer:
@@ -74,11 +95,12 @@ def save_pretrained(
     state = dict(model.state_dict() if given is None else given)
     # Tied experts must stay one tensor, or the checkpoint would hold them twice.
     gathered: dict[int, Tensor] = {}
-    for key, (parameter, placement) in sharded.items():
-        if key in state:
-            if id(parameter) not in gathered:
-                gathered[id(parameter)] = _gather(state[key], placement, writer)
-            state[key] = gathered[id(parameter)]
+    placements = {key: placement for key, (_, placement) in sharded.items()}
+    for key, part in _own_parts(state, placements, group).items():
+        identity = id(sharded[key][0])
+        if identity not in gathered:
+            gathered[identity] = _gather(part, placements[key], writer)
+        state[key] = gathered[identity]
 
     failure: list[str | None] = [None]
     try:

@@ -1,5 +1,6 @@
 """Leaves each rank with its own experts, and keeps the model's methods right afterwards."""
 
+import weakref
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,6 +14,14 @@ from ._families import IMPLEMENTATION, Experts, check_parameters, find_experts, 
 from ._placement import Placement, group_of, placement_of
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_models: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
+
+
+def note_model(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """A module registration hook. If a part is sharded, the models around it must know."""
+    if isinstance(parent, PreTrainedModel):
+        _models.add(parent)
 
 
 def _check(path: str, experts: Experts, group: dist.ProcessGroup | None) -> None:
@@ -61,9 +70,9 @@ def _any_rank_unfinished(model: nn.Module, finished: bool, synced: bool, **_: An
     return bool(unfinished)
 
 
-def _adapt_methods(model: nn.Module) -> None:
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel) and group_of(part) is not None:
+def _adapt_methods(model: nn.Module, sharded: set[Experts]) -> None:
+    for part in {*model.modules(), *_models}:
+        if isinstance(part, PreTrainedModel) and not sharded.isdisjoint(part.modules()):
             methods = vars(part)
             methods["save_pretrained"] = partial(_save.save_pretrained, part)
             if isinstance(part, GenerationMixin):
@@ -100,5 +109,5 @@ def shard_experts(model: Model, ep_group: dist.ProcessGroup | None) -> Model:
             _keep_local(experts, placement, done)
         setattr(experts, _placement.ATTRIBUTE, placement)
         setattr(experts, _hook.ATTRIBUTE, None)
-    _adapt_methods(model)
+    _adapt_methods(model, set(found.values()))
     return model

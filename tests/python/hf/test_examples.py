@@ -94,7 +94,7 @@ def weights(output):
     return load_file(output / "latest" / "model.safetensors")
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, 3])
 def test_finetune_learns_and_resumes_exactly(model, text, tmp_path, size):
     def run(output, steps):
         arguments = (model, text, tmp_path / output, "--steps", steps, "--save-every", 4)

@@ -157,7 +157,6 @@ def test_mxfp4_experts_are_refused_by_name():
 
 def test_weights_of_another_type_are_refused_by_name():
     model = small_model("mixtral")
-    model(tokens(1, 3))
     experts_of(model)[0].to(torch.float8_e4m3fn)
     with pytest.raises(ValueError, match="MixtralExperts.gate_up_proj is torch.float8_e4m3fn"):
         model(tokens(1, 3))

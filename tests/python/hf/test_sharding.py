@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from unittest import mock
 
 import pytest
@@ -107,10 +108,17 @@ def loads(rank, size, folders):
             assert experts.down_proj.untyped_storage().nbytes() == experts.down_proj.nbytes
 
 
-def test_a_rank_reads_only_its_own_experts_from_any_familys_checkpoint(tmp_path):
-    # Eleven experts split unevenly, and sort wrongly as text.
+def test_a_rank_reads_only_its_own_experts_from_every_form_of_checkpoint(tmp_path):
+    forms = set()
     for family in FAMILIES:
-        small_model(family, num_experts=11).save_pretrained(tmp_path / family)
+        # Eleven experts split unevenly, and sort wrongly as text.
+        model = small_model(family, num_experts=11)
+        stored = core_model_loading.revert_weight_conversion(model, model.state_dict())
+        form = frozenset(re.sub(r"\.\d+\.", ".", key) for key in stored if ".experts." in key)
+        if form not in forms or family == "mixtral":
+            forms.add(form)
+            model.save_pretrained(tmp_path / family)
+    assert len(forms) > 8
     mixtral = small_model("mixtral")
     mixtral.save_pretrained(tmp_path / "fused", save_original_format=False)
     mixtral.save_pretrained(tmp_path / "many-files", max_shard_size=20_000)
@@ -179,15 +187,26 @@ def test_a_checkpoint_that_lacks_an_expert_is_refused(tmp_path):
     run(refuses_to_load, tmp_path)
 
 
-def saves(rank, size, family, total, folder):
-    model = sharded_model(family, num_experts=total, num_experts_per_tok=1)
-    model.save_pretrained(folder)
+def saves(rank, size, family, total, way, folder):
+    model = small_model(family, num_experts=total, num_experts_per_tok=1)
+    whole = copy.deepcopy(model.state_dict())
+    shard_experts(model.model.layers if way == "sharded inside" else model, dist.group.WORLD)
+    model.save_pretrained(folder, state_dict=whole if way == "whole state" else None)
     assert (folder / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize(("family", "total"), [("mixtral", 7), ("gpt_oss", 6), ("granitemoe", 1)])
-def test_save_pretrained_writes_what_one_stock_process_would(family, total, tmp_path):
-    run(saves, family, total, tmp_path / "sharded")
+@pytest.mark.parametrize(
+    ("family", "total", "way"),
+    [
+        ("mixtral", 7, "plain"),
+        ("gpt_oss", 6, "plain"),
+        ("granitemoe", 1, "plain"),
+        ("olmoe", 5, "whole state"),
+        ("olmoe", 6, "sharded inside"),
+    ],
+)
+def test_save_pretrained_writes_what_one_stock_process_would(family, total, way, tmp_path):
+    run(saves, family, total, way, tmp_path / "sharded")
     stock = small_model(family, "eager", num_experts=total, num_experts_per_tok=1)
     stock.save_pretrained(tmp_path / "stock")
     written = {path.name: path.read_bytes() for path in (tmp_path / "sharded").iterdir()}
@@ -203,6 +222,8 @@ def saves_wrongly(rank, size, folder):
         model.save_pretrained(folder / "file" / "below")
     with pytest.raises(OSError, match="is a file"):
         model.save_pretrained(folder / "file")
+    with pytest.raises(ValueError, match="do not add up to all experts of model.layers.0"):
+        model.save_pretrained(folder / "half", state_dict={} if rank else model.state_dict())
     model.save_pretrained(folder / "together")
     assert (folder / "together" / "model.safetensors").exists()
 
