@@ -152,7 +152,7 @@ mw_status mw_binding_shape(mw_launch *launch, const mw_call *call, bool reservin
 {
     MW_TRY(read_arguments(launch, call, reserving));
     launch->signal_stride = mw_round_up(launch->image.image->signals, MW_CACHE_LINE / 8);
-    launch->layout = (uint64_t)launch->workspace->symmetric.bytes;
+    launch->layout = launch->workspace->symmetric_step;
     *needs = first_needs(launch);
     for (mw_tensor number = 1; number < launch->image.image->tensors.count; number++) {
         const mw_image_tensor *tensor = &launch->image.tensors[number];

@@ -35,6 +35,8 @@ static void run_task(mw_worker *worker)
         status = type->run(&worker->task);
     if (status == MW_OK && worker->stage->signals)
         status = mw_sending_signal_all(worker);
+    if (worker->verdict == MW_LACKS_ROOM && status != MW_OK)
+        worker->verdict = MW_FAILED;
     if (worker->verdict != MW_RUNNING)
         mw_launch_end(launch, worker->verdict, status);
     else if (status != MW_OK)

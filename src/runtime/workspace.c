@@ -175,6 +175,7 @@ static mw_status release_symmetric(mw_workspace *workspace)
     if (workspace->symmetric.data)
         MW_TRY(mw_shmem_free(workspace->group, workspace->symmetric.data));
     workspace->symmetric = (mw_pages){0};
+    workspace->symmetric_step = 0;
     return MW_OK;
 }
 
@@ -185,8 +186,11 @@ mw_status mw_workspace_grow_symmetric(mw_workspace *workspace, int64_t bytes)
     workspace->stats.growths++;
     MW_TRY(release_symmetric(workspace));
     void *block = NULL;
+    mw_step step;
+    MW_TRY(mw_step_next(workspace->group, &step));
     MW_TRY(mw_shmem_alloc(workspace->group, (size_t)bytes, MW_CACHE_LINE, &block));
     workspace->symmetric = (mw_pages){.data = block, .bytes = bytes};
+    workspace->symmetric_step = step.number;
     return MW_OK;
 }
 

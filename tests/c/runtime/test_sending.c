@@ -90,6 +90,29 @@ static void graphs_that_differ_do_not_start(void **state)
     ranks_run((test_ranks){.ranks = 2}, differing_body);
 }
 
+static void crossed_body(test_rank *self)
+{
+    mw_workspace *workspaces[2];
+    mw_program *programs[2];
+    for (int i = 0; i < 2; i++) {
+        assert_ok(mw_workspace_create(self->group, &workspaces[i]));
+        programs[i] = program_of(workspaces[i], all_reduce(2, 2, NULL));
+        assert_ok(sum(programs[i], self, ROWS, 0));
+    }
+    assert_fails(sum(programs[self->rank], self, ROWS, 0), MW_ERROR_MISMATCH, "another workspace");
+    for (int i = 0; i < 2; i++) {
+        assert_ok(sum(programs[i], self, ROWS, 0));
+        mw_program_destroy(programs[i]);
+        mw_workspace_destroy(workspaces[i]);
+    }
+}
+
+static void twin_workspaces_are_told_apart(void **state)
+{
+    (void)state;
+    ranks_run((test_ranks){.ranks = 2}, crossed_body);
+}
+
 static mw_status fail_on_rank_1(const mw_task *task)
 {
     return task->rank == 1 ? mw_fail(MW_ERROR_UNSUPPORTED, "my own reason") : MW_OK;
@@ -162,6 +185,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(parts_are_summed_over_ranks),
         cmocka_unit_test(graphs_that_differ_do_not_start),
+        cmocka_unit_test(twin_workspaces_are_told_apart),
         cmocka_unit_test(a_failing_task_is_named_on_other_ranks),
         cmocka_unit_test(puts_are_checked_and_a_wait_says_what_it_lacked),
     };
