@@ -88,11 +88,14 @@ class CarefulLoop:
             self.buffers[name] = torch.empty(rows * columns)
         return self.buffers[name][: rows * columns].view(rows, columns)
 
-    def _wide(self, layer: Layer, which: int, expert: int) -> Tensor:
-        matrix = layer.weights[which][expert]
-        if matrix.dtype != torch.float32:
-            matrix = self._buffer("weights", *matrix.shape).copy_(matrix)
-        return layer.in_out(matrix)
+    def _product(self, x: Tensor, matrix: Tensor, out: Tensor) -> Tensor:
+        if matrix.dtype == torch.float32:
+            return torch.mm(x, matrix, out=out)
+        if matrix.is_contiguous():
+            return torch.mm(x, self._buffer("weights", *matrix.shape).copy_(matrix), out=out)
+        if len(x) <= 2:  # The one case in which PyTorch's own bf16 product is the faster.
+            return out.copy_(x.to(matrix.dtype) @ matrix)
+        return torch.mm(x, self._buffer("weights", *matrix.T.shape).copy_(matrix.T).T, out=out)
 
     def _add_gradient(self, layer: Layer, which: int, expert: int, x: Tensor, dy: Tensor) -> None:
         gradient = layer.gradients[which][expert]
@@ -115,22 +118,23 @@ class CarefulLoop:
         x = call.x.float()
         y = torch.zeros_like(x)
         for expert, _, tokens, weights, values in groups:
+            gate_up, down = (layer.in_out(w[expert]) for w in layer.weights)
             rows = torch.index_select(x, 0, tokens, out=self._buffer("rows", len(tokens), H))
-            gate, up = torch.mm(rows, self._wide(layer, 0, expert), out=values).chunk(2, 1)
+            gate, up = self._product(rows, gate_up, values).chunk(2, 1)
             inner = silu(gate).mul_(up).mul_(weights)
-            y.index_add_(0, tokens, torch.mm(inner, self._wide(layer, 1, expert), out=rows))
+            y.index_add_(0, tokens, self._product(inner, down, rows))
         if not layer.gradients:
             return (y.to(call.x.dtype),)
         dy = call.dy.float()
         dx = torch.zeros_like(x)
         d_routing = torch.zeros(len(order))
         for expert, slots, tokens, weights, values in groups:
+            gate_up, down = (layer.in_out(w[expert]) for w in layer.weights)
             rows = torch.index_select(dy, 0, tokens, out=self._buffer("rows", len(tokens), H))
             gate, up = values.chunk(2, 1)
             gated = silu(gate)
             inner = gated * up
-            d = torch.mm(
-                rows, self._wide(layer, 1, expert).T, out=self._buffer("d", len(tokens), I)
+            d = self._product(rows, down.T, self._buffer("d", len(tokens), I)
             )
             d_routing[slots] = torch.linalg.vecdot(d, inner)
             self._add_gradient(layer, 1, expert, inner.mul_(weights), rows)
@@ -138,7 +142,7 @@ class CarefulLoop:
             torch.ops.aten.silu_backward.grad_input(d * up, gate, grad_input=gate)
             torch.mul(d, gated, out=up)
             self._add_gradient(layer, 0, expert, torch.index_select(x, 0, tokens, out=rows), values)
-            dx.index_add_(0, tokens, torch.mm(values, self._wide(layer, 0, expert).T, out=rows))
+            dx.index_add_(0, tokens, self._product(values, gate_up.T, rows))
         return tuple(t.to(call.x.dtype) for t in (y, dx, d_routing.view_as(call.ids)))
 
 
