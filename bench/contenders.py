@@ -134,8 +134,7 @@ class CarefulLoop:
             gate, up = values.chunk(2, 1)
             gated = silu(gate)
             inner = gated * up
-            d = self._product(rows, down.T, self._buffer("d", len(tokens), I)
-            )
+            d = self._product(rows, down.T, self._buffer("d", len(tokens), I))
             d_routing[slots] = torch.linalg.vecdot(d, inner)
             self._add_gradient(layer, 1, expert, inner.mul_(weights), rows)
             d.mul_(weights)

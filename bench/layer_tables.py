@@ -120,13 +120,19 @@ def _row(
         median_ratio(p.seconds, ours.seconds) - (0.98 if median(p.shares) > 0.9 else 1)
         for p in peers
     ]
+    met = (
+        f"{target:.0%} {verdict(efficiency >= target and min(leads, default=1) > 0)}"
+        if target
+        else ""
+    )
+    # Beating the floor by more than noise shows that something disturbed the limits.
+    if efficiency > 1.1:
+        met = "disturbed"
     return [
         milliseconds(median(ours.seconds)),
         f"{efficiency:.0%}",
         *(beside(peer.seconds, ours.seconds) for peer in peers),
-        f"{target:.0%} {verdict(efficiency >= target and min(leads, default=1) > 0)}"
-        if target
-        else "",
+        met,
     ]
 
 

@@ -55,7 +55,7 @@ def memory(options: Namespace) -> None:
         "Peak memory of forward + backward, granite in fp32, in MiB",
         "T",
         *(kind.name for kind in kinds),
-        "Target",
+        "Target".ljust(10),
     )
     base = None
     for tokens in options.tokens or (TOKENS, 10 * TOKENS):

@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import megaweave.hf  # noqa: F401 (registers the implementation)
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+import megaweave.hf  # noqa: F401 (registers the implementation)
 from sampling import Table, beside, median_ratio, milliseconds, verdict
 from workload import DTYPES
 

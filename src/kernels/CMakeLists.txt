@@ -13,3 +13,7 @@ mw_layer(kernels SOURCES choose.c ${sets})
 # The tiles rely on inlining and constant propagation, so they are optimised in every build type.
 # Tracking each of their variables for a debugger would take most of the compile time.
 target_compile_options(mw_kernels PRIVATE -O2 $<$<CONFIG:RelWithDebInfo>:-g1>)
+if(MW_SANITIZE)
+  target_compile_definitions(mw_kernels PRIVATE MW_COMPACT_KERNELS)
+  target_compile_options(mw_kernels PRIVATE -O1)
+endif()

@@ -16,11 +16,16 @@
 #endif
 
 /* Constant arguments of an INLINE function specialise it, and its UNROLLED loops then leave arrays
- * of vectors in registers. */
+ * of vectors in registers. Under sanitizers or emulation that would take minutes to compile, so
+ * MW_COMPACT_KERNELS leaves both to the compiler. The results are the same. */
+#if defined(MW_COMPACT_KERNELS)
+#define INLINE static inline
+#define UNROLLED
+#elif defined(__clang__)
 #define INLINE static inline __attribute__((always_inline))
-#ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
 

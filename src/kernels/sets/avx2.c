@@ -84,6 +84,8 @@ INLINE quad vec_totals(vec a, vec b, vec c, vec d)
     return _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
 }
 
+#ifndef MW_COMPACT_KERNELS
 #include "kernels/sets/avx2_dot_tile.h"
+#endif
 
 #include "kernels/body/table.h"
