@@ -12,7 +12,6 @@ typedef struct launcher {
     const char *ranks;
     const char *ranks_here;
     const char *hosts;
-    const char *secret;
     const char *address;
     const char *port;   /* The launcher's own. The next one is taken. */
     const char *job[3]; /* Together they tell this job from others. */
@@ -25,7 +24,7 @@ static const launcher launchers[] = {
     {"RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", .address = "MASTER_ADDR", .port = "MASTER_PORT",
      .job = {"MASTER_PORT", "TORCHELASTIC_RUN_ID"}},
     {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
-     .secret = "OMPI_MCA_orte_precondition_transports", .job = {"PMIX_NAMESPACE"}},
+     .job = {"PMIX_NAMESPACE"}},
     {"PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_NUM_NODES",
      .job = {"SLURM_JOB_ID", "SLURM_STEP_ID"}},
     {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", .hosts = "SLURM_STEP_NUM_NODES",
@@ -77,16 +76,10 @@ static bool names_loopback(const char *text)
            strstr(text, "::1");
 }
 
-static const char *secret_of(const launcher *l)
-{
-    const char *secret = mw_environment("MEGAWEAVE_SECRET");
-    return secret ? secret : value_of(l->secret);
-}
-
 /* `port` is taken if `place` has none. */
 static mw_status venue_at(const launcher *l, const char *place, int port, int rank, mw_venue *venue)
 {
-    const char *secret = secret_of(l);
+    const char *secret = mw_environment("MEGAWEAVE_SECRET");
     MW_TRY(mw_address_resolve(place, port, &venue->address));
     if (mw_address_port(&venue->address) == 0)
         return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" has no port; write host:port", place);
@@ -125,7 +118,7 @@ static mw_status find_venue(const launcher *l, int rank, int ranks, mw_venue *ve
     MW_TRY(read_number(l->ranks_here, &here));
     MW_TRY(read_number(l->hosts, &hosts));
     if (l->one_host || ranks == 1 || here == ranks || hosts == 1) {
-        *venue = venue_on_this_host(l, secret_of(l), endpoint);
+        *venue = venue_on_this_host(l, mw_environment("MEGAWEAVE_SECRET"), endpoint);
         return MW_OK;
     }
     const char *place = endpoint ? endpoint : value_of(l->address);

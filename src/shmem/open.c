@@ -175,10 +175,10 @@ static mw_status form(forming *f, bool vendor_allowed)
         status = mw_segment_create(group, f->neighbour_count, own.vendor ? 1 : f->wanted_limit);
     MW_TRY(agree_on_limit(f, status));
 
+    /* If the fault is another rank's, the exchange fails too, and knows the first cause. */
     status = map_neighbours(f);
-    if (status == MW_ERROR_PEER && mw_star_is_cut(&f->star))
-        status = MW_OK; /* The next exchange fails too, and knows the first cause. */
-    MW_TRY(mw_star_gather(&f->star, status, NULL, 0, NULL));
+    MW_TRY(mw_star_gather(&f->star, status == MW_ERROR_PEER ? MW_OK : status, NULL, 0, NULL));
+    MW_TRY(status);
     if (own.vendor)
         return mw_vendor_open(group, &f->star, f->wanted_limit);
     if (f->neighbour_count < group->ranks)

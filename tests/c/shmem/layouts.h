@@ -7,11 +7,16 @@
 
 typedef enum layout {
     LAYOUT_LOCAL,
-    LAYOUT_UCX,  /* Over loopback. */
-    LAYOUT_MIXED /* The last rank is reached over UCX, and the others share memory. */
+    LAYOUT_UCX,   /* Over loopback. */
+    LAYOUT_MIXED, /* The last rank is reached over UCX, and the others share memory. */
+    /* Even ranks are in one new network namespace, at FIRST_HOST, and odd ranks in another. */
+    LAYOUT_HOSTS,
+    LAYOUTS
 } layout;
 
-extern layout all_layouts[3];
+#define FIRST_HOST "10.77.0.1"
+
+extern layout all_layouts[LAYOUTS];
 
 /* A cmocka test whose state points to a layout, once for each. */
 #define ON_LAYOUT(test, which, suffix)                                                             \
@@ -20,9 +25,14 @@ extern layout all_layouts[3];
     }
 #define ON_TRANSPORTS(test)                                                                        \
     ON_LAYOUT(test, LAYOUT_LOCAL, ", local"), ON_LAYOUT(test, LAYOUT_UCX, ", ucx")
-#define ON_LAYOUTS(test) ON_TRANSPORTS(test), ON_LAYOUT(test, LAYOUT_MIXED, ", mixed")
+#define ON_HOSTS(test) ON_LAYOUT(test, LAYOUT_HOSTS, ", two hosts")
+#define ON_LAYOUTS(test)                                                                           \
+    ON_TRANSPORTS(test), ON_LAYOUT(test, LAYOUT_MIXED, ", mixed"), ON_HOSTS(test)
 
-/* ranks_run on the layout in `state`. It skips the test if that needs UCX and there is none. */
+/* Skips the test if this machine cannot have the layout in `state`. */
+void layout_require(void **state);
+
+/* ranks_run on that layout. */
 void layout_run(void **state, test_ranks plan, void (*body)(test_rank *self));
 
 /* Defines a test that is just a body for some ranks. */
@@ -34,12 +44,15 @@ void layout_run(void **state, test_ranks plan, void (*body)(test_rank *self));
     }                                                                                              \
     static void name##_body(test_rank *self)
 
+layout layout_of_test(void);
+
+/* Takes this host's end of the link between the two hosts down. */
+void layout_cut_link(void);
+
 void *allocate_block(const test_rank *self, size_t bytes);
 
 /* The process's open descriptors, and its mappings of memory files. */
 int count_descriptors(void);
 int count_heap_mappings(void);
-
-double seconds_since(int64_t start);
 
 #endif

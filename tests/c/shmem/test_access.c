@@ -149,12 +149,10 @@ RANKS_TEST(only_mapped_peers_have_pointers, .ranks = 3)
     int *own = allocate_block(self, 2 * sizeof *own);
     own[1] = 10 + self->rank;
     assert_ok(mw_shmem_barrier(self->group));
-    bool afar[3];
-    const char *choice = getenv("MEGAWEAVE_TRANSPORT");
-    bool here = choice && strcmp(choice, "ucx") == 0;
-    assert_ok(mw_shmem_all_gather(self->group, afar, &here, sizeof here));
     for (int rank = 0; rank < 3; rank++) {
-        bool mapped = rank == self->rank || (!here && !afar[rank]);
+        const bool by_layout[LAYOUTS] = {true, false, rank < 2 && self->rank < 2,
+                                         rank % 2 == self->rank % 2};
+        bool mapped = rank == self->rank || by_layout[layout_of_test()];
         int *theirs = own;
         assert_ok(mw_shmem_pointer(self->group, own + 1, rank, (void **)&theirs));
         assert_string_equal(mw_shmem_transport(self->group, rank), mapped ? "local" : "ucx");

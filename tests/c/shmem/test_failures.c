@@ -3,9 +3,9 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "shmem/layouts.h"
 #include "shmem/step.h"
 
@@ -97,6 +97,40 @@ RANKS_TEST(a_stopped_rank_ends_in_a_timeout, .ranks = 3, .timeout = 2)
     regroup(self, &id, 2);
     if (self->rank == 0)
         kill(pids[2], SIGCONT);
+}
+
+RANKS_TEST(a_cut_link_ends_in_an_error_on_both_sides, .ranks = 4, .timeout = 2)
+{
+    mw_shmem_id ids[4];
+    assert_ok(mw_shmem_id_create_at(NULL, &ids[self->rank]));
+    assert_ok(mw_shmem_all_gather(self->group, ids, &ids[self->rank], sizeof *ids));
+    ranks_meet(self);
+    if (self->rank == 1)
+        layout_cut_link();
+    ranks_meet(self);
+    mw_status status = mw_shmem_barrier(self->group);
+    assert_true(status == MW_ERROR_TIMEOUT || status == MW_ERROR_PEER);
+    const char *message = mw_last_error();
+    int across = 1 - self->rank % 2;
+    assert_true(strstr(message, across ? "rank 1" : "rank 0") ||
+                strstr(message, across ? "rank 3" : "rank 2"));
+    assert_ok(mw_shmem_close(self->group));
+    assert_ok(mw_shmem_open(&ids[self->rank % 2], self->rank / 2, 2, NULL, &self->group));
+    assert_ok(mw_shmem_barrier(self->group));
+}
+
+RANKS_TEST(a_collective_call_holds_although_a_rank_ends_abruptly, .ranks = 3)
+{
+    enum {
+        BYTES = 8 << 20
+    };
+    char *all = allocate_block(self, 3L * BYTES);
+    char *own = all + (long)self->rank * BYTES;
+    memset(own, self->rank + 1, BYTES);
+    assert_ok(mw_shmem_all_gather(self->group, all, own, BYTES));
+    for (int rank = 1; rank <= 3; rank++)
+        assert_int_equal(all[rank * BYTES - 1], rank);
+    _exit(0);
 }
 
 static int cancel_if_set(void *flag)
@@ -217,6 +251,8 @@ int main(void)
         ON_TRANSPORTS(a_forked_child_does_not_keep_a_rank_alive),
         ON_TRANSPORTS(a_forked_child_does_not_disturb_the_group),
         ON_TRANSPORTS(a_stopped_rank_ends_in_a_timeout),
+        ON_HOSTS(a_cut_link_ends_in_an_error_on_both_sides),
+        ON_LAYOUTS(a_collective_call_holds_although_a_rank_ends_abruptly),
         ON_LAYOUTS(a_cancelled_rank_is_named),
         ON_LAYOUTS(the_last_puts_of_a_rank_that_leaves_arrive),
         ON_TRANSPORTS(a_late_rank_is_awaited_asleep),

@@ -1,0 +1,136 @@
+/* What a rank does with messages that no correct peer would send. */
+#include <signal.h>
+#include <stdlib.h>
+
+#include "shmem/layouts.h"
+#include "shmem/remote.h"
+
+enum {
+    BLOCK = 128
+};
+
+RANKS_TEST(bad_records_break_the_group_and_write_nothing, .ranks = 2, .no_group = true)
+{
+    static const mw_record records[] = {
+        {MW_RECORD_PUT, 8, .offset = -8},
+        {MW_RECORD_PUT, 8, .offset = BLOCK - 7},
+        {MW_RECORD_PUT, 8, .offset = INT64_MAX},
+        {MW_RECORD_PUT, 8, .offset = INT64_MIN},
+        {MW_RECORD_SET, 0, .offset = 4, .value = 1},
+        {MW_RECORD_ADD, 0, .offset = BLOCK, .value = 1},
+        {MW_RECORD_GET, 8, .offset = 0},
+        {MW_RECORD_GET, 1, .offset = 0},
+        {MW_RECORD_NOTE, .bytes = 8},
+        {MW_RECORD_NOTE, .bytes = 4096},
+        {MW_RECORD_VERDICT, .bytes = 4096},
+        {.kind = 99},
+    };
+    static const uint64_t data[512] = {BLOCK + 1};
+    for (size_t i = 0; i < COUNT_OF(records); i++) {
+        self->group = ranks_open_group(self, 0, 2);
+        uint64_t *block = allocate_block(self, BLOCK);
+        ranks_meet(self);
+        if (self->rank == 1) {
+            mw_remote *remote = self->group->remote;
+            pthread_mutex_lock(&remote->lock);
+            assert_ok(mw_remote_send(remote, 0, records[i], data));
+            assert_ok(mw_remote_send(remote, 0, (mw_record){MW_RECORD_SET, .value = 1}, NULL));
+            pthread_mutex_unlock(&remote->lock);
+        }
+        assert_fails(mw_shmem_wait(self->group, block, MW_COMPARE_NE, 0, 1 - self->rank, NULL),
+                     MW_ERROR_PEER, "rank 0 gave up", "rank 1");
+        assert_ok(mw_shmem_leave(self->group));
+        assert_memory_equal(block, data + 1, BLOCK);
+        assert_ok(mw_shmem_close(self->group));
+        self->group = NULL;
+    }
+}
+
+typedef struct journal {
+    int count;
+    int64_t values[8]; /* -1 for a malformed message. */
+} journal;
+
+static void write_down(void *context, int source, const mw_record *record, const char *data)
+{
+    (void)data;
+    journal *j = context;
+    assert_int_equal(source, 1);
+    j->values[j->count++] = record ? (int64_t)record->value : -1;
+}
+
+static void feed(mw_streams *streams, mw_batch_header header, uint32_t claimed, size_t cut)
+{
+    struct {
+        mw_batch_header header;
+        mw_record record;
+    } message = {header, {MW_RECORD_PUT, claimed, .value = header.sequence}};
+    mw_streams_receive(streams, (const char *)&message, sizeof message - cut);
+}
+
+RANKS_TEST(batches_are_put_in_order_and_strangers_ignored, .ranks = 1, .no_group = true)
+{
+    (void)self;
+    journal j = {0};
+    mw_streams streams = {.ranks = 2, .key = 7, .deliver = write_down, .context = &j};
+    assert_ok(mw_streams_open(&streams, "lo"));
+    feed(&streams, (mw_batch_header){8, 0, 1}, 0, 0);
+    feed(&streams, (mw_batch_header){7, 0, 2}, 0, 0);
+    feed(&streams, (mw_batch_header){7, 0, -1}, 0, 0);
+    feed(&streams, (mw_batch_header){7, 0, 1}, 0, sizeof(mw_record) + 1);
+    feed(&streams, (mw_batch_header){7, 1, 1}, 0, 0);
+    feed(&streams, (mw_batch_header){7, 2, 1}, 0, 0);
+    assert_int_equal(j.count, 0);
+    feed(&streams, (mw_batch_header){7, 0, 1}, 0, 0);
+    feed(&streams, (mw_batch_header){7, 3, 1}, 1, 0);
+    feed(&streams, (mw_batch_header){7, 4, 1}, 0, 1);
+    feed(&streams, (mw_batch_header){7, 0, 1}, 0, 0);
+    assert_int_equal(j.count, 6);
+    assert_memory_equal(j.values, ((int64_t[]){0, 1, 2, -1, -1, -1}), 6 * sizeof(int64_t));
+    mw_streams_close(&streams);
+    free(streams.to);
+}
+
+RANKS_TEST(loading_ucx_leaves_signals_alone, .ranks = 2, .no_group = true)
+{
+    struct sigaction action;
+    signal(SIGHUP, SIG_DFL);
+    self->group = ranks_open_group(self, 0, 2);
+    sigaction(SIGHUP, NULL, &action);
+    assert_true(action.sa_handler == SIG_DFL);
+}
+
+RANKS_TEST(puts_wait_for_a_peer_that_is_far_behind, .ranks = 2)
+{
+    enum {
+        BYTES = 4 << 20
+    };
+    char *inbox = allocate_block(self, BYTES);
+    mw_remote *remote = self->group->remote;
+    ranks_meet(self);
+    if (self->rank == 1) {
+        pthread_mutex_lock(&remote->lock);
+        sleep_seconds(0.3);
+        pthread_mutex_unlock(&remote->lock);
+    }
+    for (int round = 1; round <= 20 && self->rank == 0; round++) {
+        memset(inbox, round, BYTES);
+        assert_ok(mw_shmem_put(self->group, inbox, inbox, BYTES, 1));
+        assert_in_range(remote->streams.to[1].backlog, 0, 128);
+    }
+    assert_ok(mw_shmem_barrier(self->group));
+    assert_true(inbox[0] == 20 && inbox[BYTES - 1] == 20);
+}
+
+#define OVER_UCX(test) ON_LAYOUT(test, LAYOUT_UCX, "")
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        OVER_UCX(bad_records_break_the_group_and_write_nothing),
+        OVER_UCX(batches_are_put_in_order_and_strangers_ignored),
+        OVER_UCX(loading_ucx_leaves_signals_alone),
+        OVER_UCX(puts_wait_for_a_peer_that_is_far_behind),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
