@@ -16,14 +16,13 @@ enum {
     RANKS = 3
 };
 
-static void make_passes(test_rank *self, bool exact)
+static void make_passes(test_rank *self)
 {
     mw_workspace *workspace = NULL;
     assert_ok(mw_workspace_create(self->group, &workspace));
     moe_call call = moe_call_create(self->context, workspace, self->rank);
-    call.exact = exact;
     moe_check_passes(&call);
-    if (exact)
+    if (call.problem->exact)
         moe_check_passes(&call);
     else
         moe_keep_outputs(&call);
@@ -31,22 +30,13 @@ static void make_passes(test_rank *self, bool exact)
     mw_workspace_destroy(workspace);
 }
 
-static void set_results(test_rank *self)
-{
-    make_passes(self, false);
-}
-
-static void match_results(test_rank *self)
-{
-    make_passes(self, true);
-}
-
 /* Its results are those of a run over shared memory, which was checked against float64. */
 static moe_problem solved_problem(moe_case spec)
 {
     moe_problem problem = moe_problem_create(spec);
     layout_run(&(void *){NULL}, (test_ranks){.ranks = spec.ranks, .context = &problem},
-               set_results);
+               make_passes);
+    problem.exact = true;
     return problem;
 }
 
@@ -72,8 +62,7 @@ static void the_bits_do_not_depend_on_the_transport(void **state)
     layout_require(state);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         moe_problem problem = solved_problem(cases[i]);
-        layout_run(state, (test_ranks){.ranks = cases[i].ranks, .context = &problem},
-                   match_results);
+        layout_run(state, (test_ranks){.ranks = cases[i].ranks, .context = &problem}, make_passes);
         moe_problem_free(&problem);
     }
 }
@@ -178,7 +167,6 @@ static void run_job(test_rank *self)
         assert_nothing_is_named();
         assert_ok(mw_workspace_create(self->group, &workspace));
         moe_call call = moe_call_create(t->problem, workspace, self->rank);
-        call.exact = true;
         if (victim)
             call.launch.team = (mw_team){run_as_victim, t};
         if (victim && t->from == FROM_START)
