@@ -170,10 +170,10 @@ class _Meeting:
         return bytes.fromhex(answer["id"])
 
     def withdraw(self, error: BaseException) -> None:
-        if self.store.check(self.keys[:1]):
-            self.request.failure = repr(error)
-            self.post()
-        else:
+        self.request.failure = repr(error)
+        self.post()
+        # Rank 0 takes its own request first, so while that is there it will still take this one.
+        if not self.store.check(self.keys[:1]):
             self.store.delete_key(self.keys[self.rank])
 
 

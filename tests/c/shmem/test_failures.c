@@ -1,7 +1,12 @@
 /* Ranks that die, stop, leave, fork or are cancelled. */
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -41,19 +46,45 @@ RANKS_TEST(survivors_name_a_killed_rank_and_go_on, .ranks = 3, .killed = 1 << 2)
     regroup(self, &id, 2);
 }
 
-RANKS_TEST(a_forked_child_does_not_keep_a_rank_alive, .ranks = 3, .killed = 1 << 1)
+static atomic_int *deaths_seen;
+
+static void fork_and_die(const test_rank *self)
 {
+    int seen = *deaths_seen;
+    pid_t runner = getppid();
     ranks_meet(self);
     if (self->rank == 1) {
-        pid_t runner = getppid();
         if (fork() == 0) {
-            for (int waited = 0; waited < 700 && kill(runner, 0) == 0; waited++)
-                sleep_seconds(0.1);
+            /* It outlasts the group's timeout, unless the others have seen the death. */
+            while (!await_counter(deaths_seen, seen + 2) && kill(runner, 0) == 0)
+                continue;
             _exit(0);
         }
         raise(SIGKILL);
     }
     assert_fails(mw_shmem_barrier(self->group), MW_ERROR_PEER, "rank 1 died");
+    ++*deaths_seen;
+}
+
+RANKS_TEST(a_forked_child_does_not_keep_a_rank_alive, .ranks = 3, .killed = 1 << 1)
+{
+    fork_and_die(self);
+}
+
+RANKS_TEST(a_death_is_seen_on_a_kernel_without_pidfd, .ranks = 3, .killed = 1 << 1,
+           .no_group = true)
+{
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_pidfd_open, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog program = {COUNT_OF(filter), filter};
+    assert_int_equal(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    assert_int_equal(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+    self->group = ranks_open_group(self, 0, 3);
+    fork_and_die(self);
 }
 
 RANKS_TEST(a_forked_child_does_not_disturb_the_group, .ranks = 2)
@@ -246,9 +277,11 @@ RANKS_TEST(groups_come_and_go_without_a_trace, .ranks = 3)
 
 int main(void)
 {
+    deaths_seen = shared_allocate(sizeof *deaths_seen);
     const struct CMUnitTest tests[] = {
         ON_LAYOUTS(survivors_name_a_killed_rank_and_go_on),
         ON_TRANSPORTS(a_forked_child_does_not_keep_a_rank_alive),
+        cmocka_unit_test(a_death_is_seen_on_a_kernel_without_pidfd),
         ON_TRANSPORTS(a_forked_child_does_not_disturb_the_group),
         ON_TRANSPORTS(a_stopped_rank_ends_in_a_timeout),
         ON_HOSTS(a_cut_link_ends_in_an_error_on_both_sides),

@@ -1,6 +1,7 @@
 /* Allocation, and the other collective calls. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -73,6 +74,16 @@ RANKS_TEST(the_heap_grows_in_place_and_gives_memory_back, .ranks = 2)
     assert_ok(mw_shmem_free(self->group, large));
     assert_int_equal(committed_bytes(self->group), before);
     assert_true(is_filled(first, 100, 7));
+}
+
+/* On this layout each rank has mounts of its own. */
+RANKS_TEST(the_size_of_dev_shm_does_not_matter, .ranks = 3, .no_group = true)
+{
+    assert_int_equal(mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=1m"), 0);
+    self->group = ranks_open_group(self, 0, 3);
+    char *block = allocate_block(self, 8L * MIB);
+    memset(block, 1, 8L * MIB);
+    assert_ok(mw_shmem_barrier(self->group));
 }
 
 RANKS_TEST(a_heap_larger_than_memory_is_an_error, .ranks = 2)
@@ -211,6 +222,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(blocks_are_aligned_zeroed_and_apart),
         ON_TRANSPORTS(the_heap_grows_in_place_and_gives_memory_back),
+        ON_HOSTS(the_size_of_dev_shm_does_not_matter),
         cmocka_unit_test(a_heap_larger_than_memory_is_an_error),
         cmocka_unit_test(the_least_limit_holds_for_all),
         cmocka_unit_test(limits_of_the_process_are_named),

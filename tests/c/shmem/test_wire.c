@@ -122,6 +122,31 @@ RANKS_TEST(puts_wait_for_a_peer_that_is_far_behind, .ranks = 2)
     assert_true(inbox[0] == 20 && inbox[BYTES - 1] == 20);
 }
 
+RANKS_TEST(ucx_listens_on_loopback_only_and_survives_strays, .ranks = 2)
+{
+    static const char noise[4096] = "GET / HTTP/1.0\r\n\r\n";
+    mw_patience patience = mw_patience_begin(60, (mw_cancel){0});
+    int listeners = 0;
+    for (int fd = 0; fd < 256; fd++) {
+        int listens = 0;
+        socklen_t bytes = sizeof listens;
+        mw_address address = {.bytes = sizeof address.local};
+        if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &bytes) || !listens)
+            continue;
+        assert_int_equal(getsockname(fd, &address.any, &address.bytes), 0);
+        assert_true(mw_address_is_loopback(&address));
+        listeners++;
+        for (size_t length = 0; length <= sizeof noise; length = 8 * length + 3) {
+            int stray = -1;
+            assert_ok(mw_socket_connect(&address, &patience, &stray));
+            assert_ok(mw_socket_send(stray, noise, length, &patience));
+        }
+    }
+    assert_true(listeners > 0);
+    for (int round = 0; round < 50; round++)
+        assert_ok(mw_shmem_barrier(self->group));
+}
+
 #define OVER_UCX(test) ON_LAYOUT(test, LAYOUT_UCX, "")
 
 int main(void)
@@ -130,6 +155,7 @@ int main(void)
         OVER_UCX(bad_records_break_the_group_and_write_nothing),
         OVER_UCX(batches_are_put_in_order_and_strangers_ignored),
         OVER_UCX(loading_ucx_leaves_signals_alone),
+        OVER_UCX(ucx_listens_on_loopback_only_and_survives_strays),
         OVER_UCX(puts_wait_for_a_peer_that_is_far_behind),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -134,23 +134,22 @@ def test_the_hook_keeps_a_handlers_exception_for_the_main_thread():
     assert hook(None) == 0
 
 
-def python(*arguments, **environment):
-    command = [sys.executable, *map(str, arguments)]
+def run(*command, **environment):
     return subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=180
+        command,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=180,
+        check=False,
     )
 
 
 def test_without_ucx_the_error_says_what_to_install(build_dir, tmp_path):
     (tmp_path / "libucp.so.0").write_text("not a library")
     script = "from megaweave import shmem; shmem.Group.from_environment()"
-    done = subprocess.run(
-        [build_dir / "bin/mwrun", "-n", "2", sys.executable, "-c", script],
-        env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "MEGAWEAVE_TRANSPORT": "ucx"},
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
+    job = build_dir / "bin/mwrun", "-n", "2", sys.executable, "-c", script
+    done = run(*job, LD_LIBRARY_PATH=str(tmp_path), MEGAWEAVE_TRANSPORT="ucx")
     assert done.returncode == 1
     assert "install UCX" in done.stderr
     assert "libucx0" in done.stderr
@@ -174,18 +173,19 @@ def test_torchrun_needs_nothing_else(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     place = "--master-addr=127.0.0.1", f"--master-port={port}", "--nproc-per-node=2"
-    done = python("-m", "torch.distributed.run", *place, script, GLOO_SOCKET_IFNAME="lo")
+    done = run(
+        sys.executable, "-m", "torch.distributed.run", *place, script, GLOO_SOCKET_IFNAME="lo"
+    )
     assert done.returncode == 0, done.stderr
     assert sorted(done.stdout.splitlines()) == ["rank 0 is done", "rank 1 is done"]
 
 
 def shell(command):
-    path = os.environ["PATH"] + ":/usr/sbin:/sbin"
-    return subprocess.run(command, shell=True, env={"PATH": path}).returncode == 0
+    return run("sh", "-c", command, PATH=os.environ["PATH"] + ":/usr/sbin:/sbin").returncode == 0
 
 
 def on_two_hosts(rank, size):
-    """Each rank moves to a network namespace of its own, and gloo's connections stay as they are."""
+    """Each rank moves to a network namespace of its own. Gloo's connections stay as they are."""
     pids = [None] * size
     moved = ctypes.CDLL(None).unshare(CLONE_NEWNET | CLONE_NEWNS) == 0
     moved = moved and shell("mount --make-rprivate / && mount -t sysfs sysfs /sys")
