@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/environment.h"
 #include "base/error.h"
@@ -165,9 +167,13 @@ mw_status mw_workspace_grow(mw_workspace *workspace, mw_pages *pages, int64_t by
     workspace->stats.growths++;
     /* Pages that nothing touches cost nothing, and the spare ones save a slowly rising size from
      * paying for fresh pages at each call. */
-    if (mw_pages_reserve(pages, mw_plus(bytes, bytes / 4), what) == MW_OK)
-        return MW_OK;
-    return mw_pages_reserve(pages, bytes, what);
+    if (mw_pages_reserve(pages, mw_plus(bytes, bytes / 4), what) != MW_OK)
+        MW_TRY(mw_pages_reserve(pages, bytes, what));
+    /* One small page at the end of what is used keeps that end from costing a whole huge page. */
+    int64_t end = bytes - bytes % sysconf(_SC_PAGESIZE);
+    if (end < pages->bytes)
+        madvise((char *)pages->data + end, 1, MADV_NOHUGEPAGE);
+    return MW_OK;
 }
 
 static mw_status release_symmetric(mw_workspace *workspace)
