@@ -1,5 +1,6 @@
 """What one layer of granite-3.1-1b costs in fp32, as the kernel counts a process's memory."""
 
+import ctypes
 import re
 import resource
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.layers import call
 
 H, I, E, K = 1024, 512, 32, 8
 MIB = 2**20
+M_MMAP_THRESHOLD = -3
 WEIGHT_BYTES = E * 3 * I * H * 4
 
 
@@ -58,6 +60,8 @@ def peak_when_frozen(rank, size):
 
 
 def plain_steps(rank, size):
+    # Otherwise malloc keeps holes where the first step's x, y and their gradients were.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)
     module, weights = granite(trained=True)
 
     def steps(count, tokens):
