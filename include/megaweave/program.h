@@ -39,6 +39,7 @@ typedef struct mw_call {
 
     /* Receives a handle that the caller releases. If null, the saved tensors have null data. */
     mw_saved **saved;
+    int64_t saved_tag; /* Kept in that handle, such as a size for the backward pass to check. */
 
     /* If not MW_OK, the caller found a fault and mw_last_error() describes it. Nothing runs, the
      * other ranks get that message, and this rank gets the status back. */
@@ -64,6 +65,8 @@ MW_API mw_status mw_program_reserve(mw_program *program, const mw_call *call);
 
 /* Empty if `tensor` is not among the saved ones. */
 MW_API mw_view mw_saved_view(const mw_saved *saved, mw_tensor tensor);
+
+MW_API int64_t mw_saved_tag(const mw_saved *saved);
 
 /* Whether `program` made it. */
 MW_API int mw_saved_is_from(const mw_saved *saved, const mw_program *program);

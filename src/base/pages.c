@@ -54,6 +54,12 @@ mw_status mw_pages_reserve(mw_pages *pages, int64_t bytes, const char *what)
     return MW_OK;
 }
 
+void mw_pages_expect(const mw_pages *pages, int64_t bytes)
+{
+    int64_t whole = bytes - bytes % HUGE_PAGE;
+    madvise((char *)pages->data + whole, (size_t)(pages->bytes - whole), MADV_NOHUGEPAGE);
+}
+
 void mw_pages_release(mw_pages *pages)
 {
     if (pages->data)

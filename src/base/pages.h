@@ -16,6 +16,9 @@ typedef struct mw_pages {
  * empty. `what` names it in the error. */
 mw_status mw_pages_reserve(mw_pages *pages, int64_t bytes, const char *what);
 
+/* Expects only the first `bytes` to be used, so that no huge page reaches beyond them. */
+void mw_pages_expect(const mw_pages *pages, int64_t bytes);
+
 void mw_pages_release(mw_pages *pages);
 
 /* Fails with MW_ERROR_MEMORY if `bytes` overflowed, or if touching them would exhaust memory. */

@@ -139,6 +139,7 @@ static mw_status call_locked(mw_program *program, const mw_call *call, bool rese
         if (a.saved) {
             a.saved->program = program->serial;
             a.saved->launch = workspace->successes;
+            a.saved->tag = call->saved_tag;
             *call->saved = a.saved;
         }
         return MW_OK;

@@ -79,3 +79,8 @@ int64_t mw_saved_launch(const mw_saved *saved)
 {
     return saved ? saved->launch : 0;
 }
+
+int64_t mw_saved_tag(const mw_saved *saved)
+{
+    return saved ? saved->tag : 0;
+}

@@ -11,7 +11,7 @@ struct mw_saved {
     mw_saved *next;
     mw_workspace *workspace;
     uint64_t program; /* The serial number of the program that made it. */
-    int64_t launch;
+    int64_t launch, tag;
     bool is_bare; /* It holds no values, and is pooled apart so as not to waste a large block. */
     int count;
     mw_argument tensors[];

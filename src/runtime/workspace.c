@@ -3,8 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/environment.h"
 #include "base/error.h"
@@ -169,10 +167,7 @@ mw_status mw_workspace_grow(mw_workspace *workspace, mw_pages *pages, int64_t by
      * paying for fresh pages at each call. */
     if (mw_pages_reserve(pages, mw_plus(bytes, bytes / 4), what) != MW_OK)
         MW_TRY(mw_pages_reserve(pages, bytes, what));
-    /* One small page at the end of what is used keeps that end from costing a whole huge page. */
-    int64_t end = bytes - bytes % sysconf(_SC_PAGESIZE);
-    if (end < pages->bytes)
-        madvise((char *)pages->data + end, 1, MADV_NOHUGEPAGE);
+    mw_pages_expect(pages, bytes);
     return MW_OK;
 }
 

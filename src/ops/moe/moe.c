@@ -187,8 +187,9 @@ mw_status mw_moe_forward(mw_moe *moe, const mw_moe_inputs *given, const mw_launc
     mw_moe_bind_tokens(layer, MOE_SUM, y, arguments.dtype, &arguments);
     if (!inputs.recompute)
         arguments.by_port[MOE_SAVED].tensor = layer->tensors[MOE_SAVED];
-    return run(moe, FORWARD, &arguments, NULL,
-               (mw_call){.options = options, .saved = saved, .refusal = refusal});
+    mw_call call = {
+        .options = options, .saved = saved, .saved_tag = arguments.tokens, .refusal = refusal};
+    return run(moe, FORWARD, &arguments, NULL, call);
 }
 
 static mw_status bind_backward(const mw_moe *moe, const mw_moe_saved *saved,
@@ -198,10 +199,10 @@ static mw_status bind_backward(const mw_moe *moe, const mw_moe_saved *saved,
     if (saved && !mw_saved_is_from(saved, moe->programs[FORWARD]))
         return mw_fail(MW_ERROR_ARGUMENT, "the saved values are from another layer");
     mw_view kept = mw_saved_view(saved, moe->layers[FORWARD].tensors[MOE_SAVED]);
-    if (kept.data && layer->shape.ranks == 1 && kept.rows / layer->shape.top_k != arguments->tokens)
+    if (saved && mw_saved_tag(saved) != arguments->tokens)
         return mw_fail(MW_ERROR_ARGUMENT,
                        "tokens is %" PRId64 ", and the saved values are for %" PRId64,
-                       arguments->tokens, kept.rows / layer->shape.top_k);
+                       arguments->tokens, mw_saved_tag(saved));
     arguments->by_port[MOE_SAVED] = (mw_argument){layer->tensors[MOE_SAVED], kept};
     if (!given)
         return mw_fail(MW_ERROR_ARGUMENT, "gradients is null");

@@ -119,9 +119,7 @@ static void check_fields(scene *at)
     check_faults(at, of_forward, COUNT_OF(of_forward), false);
     check_faults(at, of_both_passes, COUNT_OF(of_both_passes), true);
     check_faults(at, of_backward, COUNT_OF(of_backward), true);
-    /* On several ranks, what is saved follows the rows that came, not a rank's own tokens. */
-    if (at->self->ranks == 1)
-        check_faults(at, &(fault){INPUT(tokens), 5, "tokens"}, 1, true);
+    check_faults(at, &(fault){INPUT(tokens), 5, "tokens"}, 1, true);
 }
 
 static void bad_fields(void **state)
