@@ -10,7 +10,6 @@
 #include "base/sizes.h"
 
 enum {
-    HUGE_PAGE = 2 << 20,
     /* Smaller buffers are not worth reading the kernel's figures for. */
     CHECKED_FROM = 16 << 20
 };
@@ -36,14 +35,14 @@ mw_status mw_pages_reserve(mw_pages *pages, int64_t bytes, const char *what)
     MW_TRY(mw_memory_check(bytes, what));
     int64_t page = sysconf(_SC_PAGESIZE);
     bytes = mw_round_up(bytes, page);
-    int64_t slack = bytes >= HUGE_PAGE ? HUGE_PAGE : 0;
+    int64_t slack = bytes >= MW_HUGE_PAGE ? MW_HUGE_PAGE : 0;
     char *mapped = mmap(NULL, (size_t)mw_plus(bytes, slack), PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapped == MAP_FAILED)
         return mw_fail(MW_ERROR_MEMORY, "out of memory: cannot map %" PRId64 " bytes for %s: %m",
                        bytes, what);
     if (slack) {
-        int64_t head = (int64_t)(-(uintptr_t)mapped % HUGE_PAGE);
+        int64_t head = (int64_t)(-(uintptr_t)mapped % MW_HUGE_PAGE);
         if (head)
             munmap(mapped, (size_t)head);
         mapped += head;
@@ -56,8 +55,10 @@ mw_status mw_pages_reserve(mw_pages *pages, int64_t bytes, const char *what)
 
 void mw_pages_expect(const mw_pages *pages, int64_t bytes)
 {
-    int64_t whole = bytes - bytes % HUGE_PAGE;
-    madvise((char *)pages->data + whole, (size_t)(pages->bytes - whole), MADV_NOHUGEPAGE);
+    /* One small page there is enough, and leaves huge ones for what comes after. */
+    int64_t end = bytes - bytes % sysconf(_SC_PAGESIZE);
+    if (end < pages->bytes)
+        madvise((char *)pages->data + end, 1, MADV_NOHUGEPAGE);
 }
 
 void mw_pages_release(mw_pages *pages)

@@ -6,6 +6,10 @@
 
 #include "megaweave/status.h"
 
+enum {
+    MW_HUGE_PAGE = 2 << 20
+};
+
 /* All zero when empty. */
 typedef struct mw_pages {
     void *data;

@@ -191,7 +191,9 @@ mw_status mw_binding_place(mw_launch *launch, const mw_call *call, const mw_need
                            mw_saved **saved)
 {
     mw_workspace *workspace = launch->workspace;
-    launch->scratch_stride = mw_round_up(launch->image.image->scratch_bytes, MW_CACHE_LINE);
+    int64_t scratch = launch->image.image->scratch_bytes;
+    launch->scratch_stride =
+        mw_round_up(scratch, scratch < MW_HUGE_PAGE / 2 ? MW_CACHE_LINE : MW_HUGE_PAGE);
     MW_TRY(mw_workspace_grow(workspace, &workspace->tensors, needs->private_bytes,
                              "the workspace's tensors"));
     MW_TRY(mw_workspace_grow(workspace, &workspace->scratch,

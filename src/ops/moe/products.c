@@ -1,5 +1,5 @@
 /* The products of an expert's rows with its weights, forward and backward. Scratch holds the
- * kernel's own, then the packed rows, and then (g, u) if they are not kept. */
+ * packed rows, then the kernel's own, and then (g, u) if they are not kept. */
 #include "ops/moe/tasks.h"
 #include "ops/moe/tiling.h"
 
@@ -28,9 +28,11 @@ int64_t mw_moe_product_scratch(const mw_moe_shape *shape, const mw_kernels *kern
     return (int64_t)bytes + pre * (int64_t)sizeof(float);
 }
 
-static void *packed_of(const mw_task *task)
+/* It follows the rows closely, so that the usual tile touches a single huge page. */
+static char *kernel_scratch(const mw_task *task, const mw_product *product)
 {
-    return (char *)task->scratch + mw_moe_settings_of(task)->kernels->scratch_bytes;
+    return (char *)task->scratch +
+           mw_moe_settings_of(task)->kernels->packed_bytes(product->rows, product->depth);
 }
 
 /* Gathers the tile's rows, and describes their product with all of the expert's weights. */
@@ -57,7 +59,7 @@ static mw_product pack(const mw_task *task, const mw_moe_tile *tile)
         product.bias_dtype = bias->dtype;
     }
     mw_rows rows = mw_moe_rows(task, products[layer->job].in, tile->expert_row + tile->row, 0);
-    settings->kernels->pack(&product, &rows, packed_of(task));
+    settings->kernels->pack(&product, &rows, task->scratch);
     return product;
 }
 
@@ -72,7 +74,8 @@ static void multiply(const mw_task *task, mw_product product, int64_t first, int
     product.columns = columns;
     product.out = out;
     product.out_stride = out_stride;
-    mw_moe_settings_of(task)->kernels->multiply(&product, packed_of(task), task->scratch);
+    mw_moe_settings_of(task)->kernels->multiply(&product, task->scratch,
+                                                kernel_scratch(task, &product));
 }
 
 static mw_status run_product(const mw_task *task)
@@ -100,7 +103,7 @@ static mw_status run_gate_up(const mw_task *task)
     mw_product product = pack(task, &tile);
 
     const mw_view *kept = mw_moe_view(task, kept_port(task));
-    char *spare = (char *)packed_of(task) + kernels->packed_bytes(tile.rows, shape->hidden);
+    char *spare = kernel_scratch(task, &product) + kernels->scratch_bytes;
     int64_t stride = kept->data ? kept->stride : 2 * tile.columns + ROW_PADDING;
     mw_gated pre = kept->data ? mw_moe_gated(shape, mw_moe_row(kept, row), shape->intermediate,
                                              tile.column, tile.columns)
