@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import time
 from pathlib import Path
 from statistics import median
 
@@ -32,6 +33,10 @@ class Limits:
         self.threads = torch.get_num_threads()
         self.memory = torch.ones(ROTATION_BYTES, dtype=torch.uint8)
         self.pieces = itertools.cycle(self.memory.chunk(6))
+        # New threads may share a core until the scheduler spreads them.
+        start = time.perf_counter()
+        while time.perf_counter() - start < 1.5:
+            library.bench_flop_rate(self.threads, 1e9)
         self.flops = SAMPLE_SECONDS * library.bench_flop_rate(self.threads, 1e9)
         patterns = range(library.bench_read_patterns())
         rounds = [[self._read(pattern) for pattern in patterns] for _ in range(9)]

@@ -281,6 +281,9 @@ int main(int argc, char **argv)
         return 1;
     }
     make_rooms(sets, set_count);
+    /* New threads may share a core until the scheduler spreads them. */
+    for (int64_t start = mw_now(); mw_now() - start < 1500000000;)
+        bench_flop_rate(omp_get_max_threads(), 1e9);
     const int pattern = fastest_pattern();
     for (int i = 0; i < 12; i++) {
         const int job_index = i / 4;

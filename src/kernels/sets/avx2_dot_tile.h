@@ -72,7 +72,12 @@ INLINE void dot_tile(const int rows, const mw_dtype dtype, const dot_prefetch wa
         ADD_ROW("0", "0", "1", "2")
         ADD_ROW("1", "3", "4", "5")
         ADD_ROW("2", "6", "7", "8")
-        ADD_ROW("3", "9", "10", "11")
+        /* The last row reads its input three times, which the load ports have room for. */
+        ".if %c[rows] == 4\n"
+        "vfmadd231ps (\\v*4+3)*32(%[in]), %%ymm12, %9\n"
+        "vfmadd231ps (\\v*4+3)*32(%[in]), %%ymm13, %10\n"
+        "vfmadd231ps (\\v*4+3)*32(%[in]), %%ymm14, %11\n"
+        ".endif\n"
         ".endr\n"
         "add $128*%c[rows], %[in]\n"
         "add $32*%c[size], %[at]\n"
