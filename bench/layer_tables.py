@@ -83,16 +83,20 @@ class Entry:
         self._record(seconds, batch, rates[-1])
 
 
-def _contenders(layers: list[Layer], tokens: int, peers: bool) -> list[Any]:
-    shape = layers[0].shape
-    contenders: list[Any] = [Megaweave(shape)]
-    if peers:
-        contenders += [Stock(shape), CarefulLoop(shape)]
-    if peers and not layers[0].flat_gradients:
-        from ggml_peer import Ggml
+def _peer_names(options: Namespace, training: bool) -> list[str]:
+    return [name for name in options.peers if not (training and name == "ggml")]
 
-        contenders.append(Ggml(shape, layers[0].flat_weights[0].dtype, tokens))
-    return contenders
+
+def _contenders(layers: list[Layer], tokens: int, options: Namespace) -> Iterator[Any]:
+    shape = layers[0].shape
+    yield Megaweave(shape)
+    for name in _peer_names(options, bool(layers[0].flat_gradients)):
+        if name == "ggml":
+            from ggml_peer import Ggml
+
+            yield Ggml(shape, layers[0].flat_weights[0].dtype, tokens)
+        else:
+            yield Stock(shape) if name == "transformers" else CarefulLoop(shape)
 
 
 def _row(
@@ -104,7 +108,7 @@ def _row(
 ) -> list[str]:
     dtype = layers[0].flat_weights[0].dtype
     stream = calls(layers, tokens)
-    ours, *peers = (Entry(c, stream) for c in _contenders(layers, tokens, options.peers))
+    ours, *peers = (Entry(c, stream) for c in _contenders(layers, tokens, options))
     ours.check(limits, TOLERANCES[dtype])
     for peer in peers:
         peer.check(limits, PEER_TOLERANCES[dtype])
@@ -139,7 +143,7 @@ def _row(
 def _table(options: Namespace, training: bool) -> None:
     limits = Limits(options.build)
     rates: list[tuple[float, float]] = []
-    peers = ["transformers", "careful loop", "ggml"][: (3 - training) * options.peers]
+    peers = _peer_names(options, training)
     title = "Forward + backward" if training else "Forward"
     table = Table(
         f"{title}, in ms",

@@ -50,7 +50,7 @@ def _in_new_process(kind: Any, tokens: int, threads: int) -> float:
 
 
 def memory(options: Namespace) -> None:
-    kinds = [Megaweave, Stock][: 1 + options.peers]
+    kinds = [Megaweave, Stock][: 1 + ("transformers" in options.peers)]
     table = Table(
         "Peak memory of forward + backward, granite in fp32, in MiB",
         "T",

@@ -25,6 +25,8 @@ TABLES = {
     "overlap": "runtime_tables",
 }
 
+PEERS = ("transformers", "loop", "ggml")
+
 
 def positive(text: str) -> int:
     if int(text) < 1:
@@ -52,7 +54,7 @@ def parse() -> argparse.Namespace:
     add("--tokens", nargs="+", type=positive, help="tokens a rank (default: each table's own)")
     add("--rounds", type=positive, default=11, help="samples of each contender (default: 11)")
     add("--threads", type=positive, default=torch.get_num_threads(), help="default: PyTorch's")
-    add("--no-peers", dest="peers", action="store_false", help="time a layer with Megaweave alone")
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="of a layer (default: all)")
     add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
     add("--layers", type=positive, default=4, help="layers of the trained model (default: 4)")
     return parser.parse_args()
@@ -65,7 +67,7 @@ def describe(options: argparse.Namespace) -> str:
     _loader.check(_loader.library().mw_instruction_set(ctypes.byref(name)))
     parts = [f"Megaweave on {(name.value or b'').decode()} with {options.threads} threads"]
     parts += [f"{p} {importlib.metadata.version(p)}" for p in ("torch", "transformers")]
-    if options.peers and "forward" in options.table:
+    if "ggml" in options.peers and "forward" in options.table:
         parts.append(importlib.import_module("ggml_peer").describe())
     return "; ".join(parts)
 
