@@ -30,6 +30,7 @@ PUBLIC = {
     "launch": "runtime",
     "program": "runtime",
     "workspace": "runtime",
+    "mhc": "ops",
     "moe": "ops",
     "stages": "ops",
     "megaweave": "ops",

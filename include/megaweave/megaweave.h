@@ -10,6 +10,7 @@
 #include "megaweave/graph.h"
 #include "megaweave/image.h"
 #include "megaweave/launch.h"
+#include "megaweave/mhc.h"
 #include "megaweave/moe.h"
 #include "megaweave/program.h"
 #include "megaweave/shmem.h"

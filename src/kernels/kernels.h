@@ -72,6 +72,25 @@ typedef struct mw_gated {
     int64_t count;
 } mw_gated;
 
+typedef struct mw_row {
+    void *data;
+    mw_dtype dtype;
+} mw_row;
+
+enum {
+    MW_BLEND_ROWS = 9
+};
+
+/* out[i][j] = sum over k, in order, of weights[i][k] * in[k][j]. An output may be one of the
+ * inputs. With no terms it is zero. */
+typedef struct mw_blend {
+    int terms;   /* k */
+    int outputs; /* i */
+    mw_row in[MW_BLEND_ROWS];
+    mw_row out[MW_BLEND_ROWS];
+    float weights[MW_BLEND_ROWS][MW_BLEND_ROWS];
+} mw_blend;
+
 typedef struct mw_kernels {
     const char *name;
 
@@ -112,6 +131,14 @@ typedef struct mw_kernels {
     /* Between any two float dtypes. */
     void (*convert)(const void *in, mw_dtype in_dtype, int64_t count, void *out,
                     mw_dtype out_dtype);
+
+    void (*blend)(const mw_blend *blend, int64_t count);
+
+    /* out[i] = sum over j of one[j] * many[i][j] */
+    void (*dots)(mw_row one, const mw_rows *many, int64_t rows, int64_t count, float *out);
+
+    /* out[j] = a[j] * factor * b[j], plus its old value if `accumulate`. */
+    void (*times)(mw_row a, mw_row b, float factor, bool accumulate, int64_t count, mw_row out);
 } mw_kernels;
 
 /* The best table for this CPU, or the one that MEGAWEAVE_ISA names. Thread-safe. */

@@ -3,6 +3,7 @@
 #define MW_KERNELS_BODY_TABLE_H
 
 #include "kernels/body/activation.h"
+#include "kernels/body/blend.h"
 #include "kernels/body/broadcast.h"
 #include "kernels/body/dot.h"
 #include "kernels/body/outer.h"
@@ -52,6 +53,9 @@ const mw_kernels SET_TABLE = {
     .sum_rows = sum_rows,
     .dot = dot_rows,
     .convert = convert,
+    .blend = blend,
+    .dots = dots,
+    .times = times,
 };
 
 #endif
