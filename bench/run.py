@@ -23,6 +23,7 @@ TABLES = {
     "memory": "memory_table",
     "launch": "runtime_tables",
     "overlap": "runtime_tables",
+    "mhc": "mhc_table",
 }
 
 PEERS = ("transformers", "loop", "ggml")

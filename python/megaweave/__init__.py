@@ -10,9 +10,13 @@ if TYPE_CHECKING:
     from megaweave._errors import Error as Error
     from megaweave._errors import NativeComponentUnavailableError as NativeComponentUnavailableError
     from megaweave.experts import MegaMoeExperts as MegaMoeExperts
+    from megaweave.mhc import MegaMhc as MegaMhc
+    from megaweave.mhc import MegaMhcHead as MegaMhcHead
 
 _EXPORTS = {
     "Error": "megaweave._errors",
+    "MegaMhc": "megaweave.mhc",
+    "MegaMhcHead": "megaweave.mhc",
     "MegaMoeExperts": "megaweave.experts",
     "NativeComponentUnavailableError": "megaweave._errors",
 }

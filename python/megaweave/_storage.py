@@ -6,6 +6,7 @@ computing a gradient into them.
 
 import collections
 import contextlib
+import math
 import mmap
 import weakref
 from collections.abc import Sequence
@@ -24,10 +25,21 @@ def _map(size: int) -> mmap.mmap:
     try:
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
-        raise Error(f"out of memory: cannot map {size} bytes for a gradient: {error}") from None
+        raise Error(f"out of memory: cannot map {size} bytes for a tensor: {error}") from None
     with contextlib.suppress(OSError):
         block.madvise(mmap.MADV_HUGEPAGE)
     return block
+
+
+def _lease(size: int, room: int, dtype: torch.dtype) -> torch.Tensor:
+    free = _free[room]
+    try:
+        block = free.pop()
+    except IndexError:
+        block = _map(room)
+    lease = memoryview(block)[:size]
+    weakref.finalize(lease, free.append, block).atexit = False
+    return torch.frombuffer(lease, dtype=dtype)
 
 
 def empty(shape: torch.Size, strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -35,14 +47,16 @@ def empty(shape: torch.Size, strides: Sequence[int], dtype: torch.dtype) -> torc
     size = shape.numel() * dtype.itemsize
     if size < _POOLED_FROM:
         return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    free = _free[size]
-    try:
-        block = free.pop()
-    except IndexError:
-        block = _map(size)
-    lease = memoryview(block)
-    weakref.finalize(lease, free.append, block).atexit = False
-    return torch.frombuffer(lease, dtype=dtype).as_strided(shape, strides).detach()
+    return _lease(size, size, dtype).as_strided(shape, strides).detach()
+
+
+def empty_activation(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A dense one whose size varies from call to call. Its block is a power of two, or every token
+    count would leave blocks of its own behind."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _POOLED_FROM:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return _lease(size, 1 << (size - 1).bit_length(), dtype).view(shape).detach()
 
 
 def release() -> None:

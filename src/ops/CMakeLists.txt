@@ -3,3 +3,5 @@ mw_layer(ops SOURCES moe/arguments.c moe/combine.c moe/exchange.c moe/gradients.
                      moe/tiling.c)
 target_sources(mw_ops PRIVATE activation.c stages/across_ranks.c stages/common.c stages/matmul.c
                               stages/rows.c)
+target_sources(mw_ops PRIVATE mhc/collapse.c mhc/expand.c mhc/graph.c mhc/mhc.c mhc/mixes.c
+                              mhc/project.c)

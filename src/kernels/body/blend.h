@@ -15,7 +15,7 @@ typedef struct span {
     pair pairs[SPAN_PAIRS];
 } span;
 
-INLINE void span_load_as(const char *from, const mw_dtype dtype, const mw_dtype order, span *to)
+INLINE void span_load_as(const mw_dtype dtype, const char *from, const mw_dtype order, span *to)
 {
     UNROLLED
     for (int p = 0; p < SPAN_PAIRS; p++) {
@@ -26,7 +26,7 @@ INLINE void span_load_as(const char *from, const mw_dtype dtype, const mw_dtype 
     }
 }
 
-INLINE void span_store_as(char *to, const mw_dtype dtype, const mw_dtype order, const span *from)
+INLINE void span_store_as(const mw_dtype dtype, char *to, const mw_dtype order, const span *from)
 {
     UNROLLED
     for (int p = 0; p < SPAN_PAIRS; p++)
@@ -36,24 +36,12 @@ INLINE void span_store_as(char *to, const mw_dtype dtype, const mw_dtype order, 
 
 INLINE void span_load(mw_row row, int64_t index, const mw_dtype order, span *to)
 {
-    const char *from = element_at(row.data, row.dtype, index);
-    if (row.dtype == MW_FLOAT32)
-        span_load_as(from, MW_FLOAT32, order, to);
-    else if (row.dtype == MW_BFLOAT16)
-        span_load_as(from, MW_BFLOAT16, order, to);
-    else
-        span_load_as(from, MW_FLOAT16, order, to);
+    FOR_DTYPE(row.dtype, span_load_as, element_at(row.data, row.dtype, index), order, to);
 }
 
 INLINE void span_store(mw_row row, int64_t index, const mw_dtype order, const span *from)
 {
-    char *to = place_at(row.data, row.dtype, index);
-    if (row.dtype == MW_FLOAT32)
-        span_store_as(to, MW_FLOAT32, order, from);
-    else if (row.dtype == MW_BFLOAT16)
-        span_store_as(to, MW_BFLOAT16, order, from);
-    else
-        span_store_as(to, MW_FLOAT16, order, from);
+    FOR_DTYPE(row.dtype, span_store_as, place_at(row.data, row.dtype, index), order, from);
 }
 
 INLINE void blend_spans(const mw_blend *given, int64_t count, const mw_dtype order)
@@ -73,8 +61,8 @@ INLINE void blend_spans(const mw_blend *given, int64_t count, const mw_dtype ord
                 vec weight = vec_splat(given->weights[i][k]);
                 UNROLLED
                 for (int v = 0; v < 2 * SPAN_PAIRS; v++)
-                    sum.pairs[v / 2].half[v % 2] =
-                        vec_fma(in[k].pairs[v / 2].half[v % 2], weight, sum.pairs[v / 2].half[v % 2]);
+                    sum.pairs[v / 2].half[v % 2] = vec_fma(in[k].pairs[v / 2].half[v % 2], weight,
+                                                           sum.pairs[v / 2].half[v % 2]);
             }
             span_store(given->out[i], j, order, &sum);
         }
@@ -110,7 +98,7 @@ static void blend(const mw_blend *given, int64_t count)
     }
 }
 
-INLINE quad dots_tile(const void *one, const mw_dtype one_dtype, const char *const *rows,
+INLINE quad dots_tile(const mw_dtype one_dtype, const void *one, const char *const *rows,
                       const mw_dtype dtype, int64_t count)
 {
     vec sums[DOTS_ROWS][2];
@@ -119,26 +107,22 @@ INLINE quad dots_tile(const void *one, const mw_dtype one_dtype, const char *con
         sums[r][0] = sums[r][1] = vec_splat(0);
     const int64_t whole = count / PAIR * PAIR;
     for (int64_t j = 0; j < whole; j += PAIR) {
-        pair x = pair_reorder(pair_load_own(element_at(one, one_dtype, j), one_dtype), one_dtype,
-                              dtype);
+        pair x =
+            pair_reorder(pair_load_own(element_at(one, one_dtype, j), one_dtype), one_dtype, dtype);
         UNROLLED
         for (int r = 0; r < DOTS_ROWS; r++) {
-            const char *from = element_at(rows[r], dtype, j);
-            sums[r][0] = vec_fma(half_load_own(from, dtype, 0), x.half[0], sums[r][0]);
-            sums[r][1] = vec_fma(half_load_own(from, dtype, 1), x.half[1], sums[r][1]);
+            pair y = pair_load_own(element_at(rows[r], dtype, j), dtype);
+            sums[r][0] = vec_fma(y.half[0], x.half[0], sums[r][0]);
+            sums[r][1] = vec_fma(y.half[1], x.half[1], sums[r][1]);
         }
     }
     return vec_totals(sums[0][0] + sums[0][1], sums[1][0] + sums[1][1], sums[2][0] + sums[2][1],
                       sums[3][0] + sums[3][1]);
 }
 
-INLINE quad dots_with(mw_row one, const char *const *rows, const mw_dtype dtype, int64_t count)
+INLINE quad dots_with(const mw_dtype dtype, mw_row one, const char *const *rows, int64_t count)
 {
-    if (one.dtype == MW_FLOAT32)
-        return dots_tile(one.data, MW_FLOAT32, rows, dtype, count);
-    if (one.dtype == MW_BFLOAT16)
-        return dots_tile(one.data, MW_BFLOAT16, rows, dtype, count);
-    return dots_tile(one.data, MW_FLOAT16, rows, dtype, count);
+    return FOR_DTYPE(one.dtype, dots_tile, one.data, rows, dtype, count);
 }
 
 static void dots(mw_row one, const mw_rows *many, int64_t rows, int64_t count, float *out)
@@ -150,9 +134,7 @@ static void dots(mw_row one, const mw_rows *many, int64_t rows, int64_t count, f
         const char *from[DOTS_ROWS];
         for (int r = 0; r < DOTS_ROWS; r++)
             from[r] = row_at(many, mw_min(first + r, rows - 1));
-        quad sums = dtype == MW_FLOAT32    ? dots_with(one, from, MW_FLOAT32, count)
-                    : dtype == MW_BFLOAT16 ? dots_with(one, from, MW_BFLOAT16, count)
-                                           : dots_with(one, from, MW_FLOAT16, count);
+        quad sums = FOR_DTYPE(dtype, dots_with, one, from, count);
         for (int r = 0; r < DOTS_ROWS && first + r < rows; r++) {
             float sum = sums[r];
             if (whole < count) {

@@ -27,7 +27,8 @@ enum {
      * Raising it reads longer runs of memory, but a slice of phi must stay in L2. */
     MHC_SLICE = 2048,
 
-    /* Columns of a tile of phi's gradient. Raising it reads longer runs, and feeds fewer workers. */
+    /* Columns of a tile of phi's gradient. Raising it reads longer runs, and feeds fewer workers.
+     */
     MHC_PHI_TILE = 512
 };
 

@@ -119,13 +119,14 @@ static void add_stage(const builder *b, stage s)
     int count = 0;
     for (int i = 0; i < MOST_READS + MOST_WRITES; i++) {
         const mw_mhc_port port = i < MOST_READS ? s.reads[i] : s.writes[i - MOST_READS];
-        const bool is_parameter = (port >= MHC_PHI && port <= MHC_GAMMA) ||
-                                  (port >= MHC_D_PHI && port <= MHC_D_GAMMA);
+        const bool is_parameter =
+            (port >= MHC_PHI && port <= MHC_GAMMA) || (port >= MHC_D_PHI && port <= MHC_D_GAMMA);
         if (b->boundary->tensors[port])
-            accesses[count++] = (mw_access){.tensor = b->boundary->tensors[port],
-                                            .mode = i < MOST_READS ? MW_READ : MW_WRITE,
-                                            .span = is_parameter || s.takes_all_tokens ? MW_ALL : MW_OWN,
-                                            .tile_columns = s.tile_columns[port]};
+            accesses[count++] =
+                (mw_access){.tensor = b->boundary->tensors[port],
+                            .mode = i < MOST_READS ? MW_READ : MW_WRITE,
+                            .span = is_parameter || s.takes_all_tokens ? MW_ALL : MW_OWN,
+                            .tile_columns = s.tile_columns[port]};
     }
     s.type.size = sizeof s.type;
     if (mw_task_register(&s.type) != MW_OK)
@@ -150,11 +151,13 @@ static mw_mhc_port weights_port(const builder *b)
 static void add_forward(const builder *b, const mw_kernels *kernels)
 {
     const mw_mhc_shape *shape = &b->boundary->shape;
-    const stage collapse = {.name = "collapse", .type = {.name = "mhc.collapse", .run = mw_mhc_collapse},
+    const stage collapse = {.name = "collapse",
+                            .type = {.name = "mhc.collapse", .run = mw_mhc_collapse},
                             .scratch_bytes = mw_mhc_collapse_scratch(shape, false),
                             .reads = {MHC_R, weights_port(b), MHC_GAMMA},
                             .writes = {MHC_BLOCK_INPUT}};
-    add_stage(b, (stage){.name = "expand", .type = {.name = "mhc.expand", .run = mw_mhc_expand},
+    add_stage(b, (stage){.name = "expand",
+                         .type = {.name = "mhc.expand", .run = mw_mhc_expand},
                          .reads = {MHC_Y, MHC_X, MHC_POST, MHC_MIX},
                          .writes = {MHC_R}});
     if (!shape->unshifted)
@@ -163,12 +166,19 @@ static void add_forward(const builder *b, const mw_kernels *kernels)
         return;
     add_scratch(b, MHC_PARTIALS, "partial products",
                 (port_spec){.columns = mw_mhc_slices(shape) * (shape->logits + 1)});
-    add_stage(b, (stage){.name = "project", .type = {.name = "mhc.project", .run = mw_mhc_project, .flops = mw_mhc_project_flops},
-.task_class = MW_CLASS_MATRIX,
-                         .scratch_bytes = mw_mhc_project_scratch(kernels),
-                         .tile_columns = {[MHC_R] = MHC_SLICE, [MHC_PHI] = MHC_SLICE, [MHC_PARTIALS] = shape->logits + 1}, .reads = {MHC_R, MHC_PHI},
-                         .writes = {MHC_PARTIALS}});
-    add_stage(b, (stage){.name = "mixes", .type = {.name = "mhc.mixes", .run = mw_mhc_mixes},
+    add_stage(
+        b,
+        (stage){
+            .name = "project",
+            .type = {.name = "mhc.project", .run = mw_mhc_project, .flops = mw_mhc_project_flops},
+            .task_class = MW_CLASS_MATRIX,
+            .scratch_bytes = mw_mhc_project_scratch(kernels),
+            .tile_columns =
+                {[MHC_R] = MHC_SLICE, [MHC_PHI] = MHC_SLICE, [MHC_PARTIALS] = shape->logits + 1},
+            .reads = {MHC_R, MHC_PHI},
+            .writes = {MHC_PARTIALS}});
+    add_stage(b, (stage){.name = "mixes",
+                         .type = {.name = "mhc.mixes", .run = mw_mhc_mixes},
                          .scratch_bytes = mw_mhc_mixes_scratch(shape),
                          .reads = {MHC_PARTIALS, MHC_ALPHA, MHC_BIAS},
                          .writes = {MHC_NEW_PRE, MHC_NEW_POST, MHC_NEW_MIX, MHC_SAVED}});
@@ -184,51 +194,59 @@ static void add_backward(const builder *b, const mw_kernels *kernels)
     add_scratch(b, MHC_D_WEIGHTS, "weights gradient",
                 (port_spec){.columns = shape->unshifted ? shape->streams : 0});
     add_scratch(b, MHC_D_LOGITS, "logits gradient", (port_spec){.columns = logits});
-    add_scratch(b, MHC_D_PRODUCT, "product gradient", (port_spec){.columns = logits ? logits + 1 : 0});
+    add_scratch(b, MHC_D_PRODUCT, "product gradient",
+                (port_spec){.columns = logits ? logits + 1 : 0});
     add_scratch(b, MHC_GAMMA_SHARES, "norm_weight shares",
                 (port_spec){.rows = MHC_BLOCKS, .columns = shape->hidden});
     add_scratch(b, MHC_BLOCK_OF, "token blocks", (port_spec){.columns = 1, .dtype = MW_INT64});
     const stage mixes = {.name = "mixes backward",
-        .type = {.name = "mhc.mixes_backward", .run = mw_mhc_mixes_backward},
-        .scratch_bytes = mw_mhc_mixes_scratch(shape),
-        .reads = {MHC_SAVED, MHC_ALPHA, MHC_BIAS, MHC_D_NEW_PRE, MHC_D_NEW_POST, MHC_D_NEW_MIX, MHC_D_WEIGHTS},
-        .writes = {MHC_D_LOGITS, MHC_D_PRODUCT}};
+                         .type = {.name = "mhc.mixes_backward", .run = mw_mhc_mixes_backward},
+                         .scratch_bytes = mw_mhc_mixes_scratch(shape),
+                         .reads = {MHC_SAVED, MHC_ALPHA, MHC_BIAS, MHC_D_NEW_PRE, MHC_D_NEW_POST,
+                                   MHC_D_NEW_MIX, MHC_D_WEIGHTS},
+                         .writes = {MHC_D_LOGITS, MHC_D_PRODUCT}};
     if (logits && !shape->unshifted)
         add_stage(b, mixes);
-    add_stage(b, (stage){.name = "collapse backward",
-        .type = {.name = "mhc.collapse_backward", .run = mw_mhc_collapse_backward},
-        .scratch_bytes = mw_mhc_collapse_scratch(shape, true),
-        .reads = {MHC_R, weights_port(b), MHC_GAMMA, MHC_D_BLOCK_INPUT},
-        .writes = {MHC_D_W, MHC_D_PRE, MHC_D_WEIGHTS, MHC_GAMMA_SHARES, MHC_BLOCK_OF}});
+    add_stage(
+        b, (stage){.name = "collapse backward",
+                   .type = {.name = "mhc.collapse_backward", .run = mw_mhc_collapse_backward},
+                   .scratch_bytes = mw_mhc_collapse_scratch(shape, true),
+                   .reads = {MHC_R, weights_port(b), MHC_GAMMA, MHC_D_BLOCK_INPUT},
+                   .writes = {MHC_D_W, MHC_D_PRE, MHC_D_WEIGHTS, MHC_GAMMA_SHARES, MHC_BLOCK_OF}});
     if (shape->unshifted)
         add_stage(b, mixes);
     add_stage(b, (stage){.name = "expand backward",
-        .type = {.name = "mhc.expand_backward", .run = mw_mhc_expand_backward},
-        .task_class = MW_CLASS_MATRIX,
-        .scratch_bytes = mw_mhc_expand_backward_scratch(kernels, shape),
-        .reads = {MHC_R, MHC_Y, MHC_X, weights_port(b), MHC_POST, MHC_MIX, MHC_PHI, MHC_D_R, MHC_D_W, MHC_D_PRODUCT},
-        .writes = {MHC_D_Y, MHC_D_X, MHC_D_POST, MHC_D_MIX}});
-    add_stage(b, (stage){.name = "norm_weight gradient",
-        .type = {.name = "mhc.norm_weight_gradient", .run = mw_mhc_norm_weight_gradient},
-        .takes_all_tokens = true,
-        .tile_columns = {[MHC_GAMMA_SHARES] = MHC_SLICE, [MHC_D_GAMMA] = MHC_SLICE},
-        .reads = {MHC_BLOCK_OF, MHC_GAMMA_SHARES},
-        .writes = {MHC_D_GAMMA}});
+                         .type = {.name = "mhc.expand_backward", .run = mw_mhc_expand_backward},
+                         .task_class = MW_CLASS_MATRIX,
+                         .scratch_bytes = mw_mhc_expand_backward_scratch(kernels, shape),
+                         .reads = {MHC_R, MHC_Y, MHC_X, weights_port(b), MHC_POST, MHC_MIX, MHC_PHI,
+                                   MHC_D_R, MHC_D_W, MHC_D_PRODUCT},
+                         .writes = {MHC_D_Y, MHC_D_X, MHC_D_POST, MHC_D_MIX}});
+    add_stage(
+        b, (stage){.name = "norm_weight gradient",
+                   .type = {.name = "mhc.norm_weight_gradient", .run = mw_mhc_norm_weight_gradient},
+                   .takes_all_tokens = true,
+                   .tile_columns = {[MHC_GAMMA_SHARES] = MHC_SLICE, [MHC_D_GAMMA] = MHC_SLICE},
+                   .reads = {MHC_BLOCK_OF, MHC_GAMMA_SHARES},
+                   .writes = {MHC_D_GAMMA}});
     if (!logits)
         return;
-    add_stage(b, (stage){.name = "alpha and bias gradients",
-        .type = {.name = "mhc.alpha_bias_gradients", .run = mw_mhc_alpha_bias_gradients},
-        .takes_all_tokens = true,
-        .reads = {MHC_D_LOGITS, MHC_SAVED},
-        .writes = {MHC_D_ALPHA, MHC_D_BIAS}});
+    add_stage(
+        b, (stage){.name = "alpha and bias gradients",
+                   .type = {.name = "mhc.alpha_bias_gradients", .run = mw_mhc_alpha_bias_gradients},
+                   .takes_all_tokens = true,
+                   .reads = {MHC_D_LOGITS, MHC_SAVED},
+                   .writes = {MHC_D_ALPHA, MHC_D_BIAS}});
     add_stage(b, (stage){.name = "phi gradient",
-        .type = {.name = "mhc.phi_gradient", .run = mw_mhc_phi_gradient, .flops = mw_mhc_project_flops},
-        .task_class = MW_CLASS_MATRIX,
-        .takes_all_tokens = true,
-        .scratch_bytes = (int64_t)kernels->scratch_bytes,
-        .tile_columns = {[MHC_R] = MHC_PHI_TILE, [MHC_D_PHI] = MHC_PHI_TILE},
-        .reads = {MHC_R, MHC_D_PRODUCT},
-        .writes = {MHC_D_PHI}});
+                         .type = {.name = "mhc.phi_gradient",
+                                  .run = mw_mhc_phi_gradient,
+                                  .flops = mw_mhc_project_flops},
+                         .task_class = MW_CLASS_MATRIX,
+                         .takes_all_tokens = true,
+                         .scratch_bytes = (int64_t)kernels->scratch_bytes,
+                         .tile_columns = {[MHC_R] = MHC_PHI_TILE, [MHC_D_PHI] = MHC_PHI_TILE},
+                         .reads = {MHC_R, MHC_D_PRODUCT},
+                         .writes = {MHC_D_PHI}});
 }
 
 void mw_mhc_build(mw_graph *graph, const mw_kernels *kernels, bool backward,

@@ -22,7 +22,8 @@ struct mw_mhc {
     mw_program *programs[2];
 };
 
-static mw_status read_count(const char *name, int64_t value, int64_t fallback, int most, int64_t *to)
+static mw_status read_count(const char *name, int64_t value, int64_t fallback, int most,
+                            int64_t *to)
 {
     *to = value ? value : fallback;
     if (*to < 1 || *to > most)
@@ -120,7 +121,8 @@ typedef struct binding {
 
 static void bind(binding *b, mw_mhc_port port, const void *data, mw_dtype dtype)
 {
-    b->by_port[port] = (mw_argument){b->boundary->tensors[port], {.data = (void *)data, .dtype = dtype}};
+    b->by_port[port] =
+        (mw_argument){b->boundary->tensors[port], {.data = (void *)data, .dtype = dtype}};
 }
 
 static mw_status check_float(const char *name, mw_dtype dtype)
@@ -139,7 +141,8 @@ static mw_status bind_state(binding *b)
     for (mw_mhc_port port = MHC_X; port <= MHC_MIX; port++) {
         const bool is_read = port != MHC_PRE || !b->boundary->shape.unshifted;
         if (is_read && inputs->tokens && !state[port - MHC_X])
-            return mw_fail(MW_ERROR_ARGUMENT, "%s is null, and `first` is not set", names[port - MHC_X]);
+            return mw_fail(MW_ERROR_ARGUMENT, "%s is null, and `first` is not set",
+                           names[port - MHC_X]);
         bind(b, port, state[port - MHC_X], port == MHC_X ? inputs->dtype : MW_FLOAT32);
     }
     return MW_OK;
