@@ -8,9 +8,9 @@ from collections.abc import Callable
 from statistics import median
 
 import torch
-from megaweave import MegaMhc
 from torch import Tensor
 
+from megaweave import MegaMhc
 from sampling import Table, beside, calls_a_sample, median_ratio, milliseconds, verdict
 from workload import DTYPES
 

@@ -34,11 +34,11 @@ typedef struct mw_mhc mw_mhc;
 typedef struct mw_mhc_options {
     size_t size; /* sizeof(mw_mhc_options) */
     int64_t hidden_size;
-    int streams;         /* From 1 to 8. 0: 4. */
-    int sinkhorn_rounds; /* 0: 20. */
-    float epsilon;       /* 0: 1e-6. */
-    float norm_epsilon;  /* 0: 1e-6. */
-    int unshifted;       /* w takes pre', as in DeepSeek-V4, and the incoming `pre` is not read. */
+    int64_t streams;         /* From 1 to 8. 0: 4. */
+    int64_t sinkhorn_rounds; /* 0: 20. */
+    float epsilon;           /* 0: 1e-6. */
+    float norm_epsilon;      /* 0: 1e-6. */
+    int unshifted; /* w takes pre', as in DeepSeek-V4, and the incoming `pre` is not read. */
 
     /* The boundary after a model's last block, which has no post' and no mix'. Shifted, it has no
      * pre', phi, alpha or bias either. Unshifted, phi and bias have n rows, and alpha has one. */

@@ -23,6 +23,9 @@ _OPERATORS = {
         has_name=True,
         has_ranks=True,
     ),
+    "mhc": _Operator(
+        "mw_mhc_plan", {"hidden_size": 4096, "streams": 4}, has_name=False, has_ranks=False
+    ),
 }
 
 

@@ -20,7 +20,7 @@ OPERANDS = ("block_output", "residual", "pre", "post", "mix", "phi", "alpha", "b
 FLOATS = tuple(_launch.FLOATS)
 _FIRST_PARAMETER = OPERANDS.index("phi")
 
-_OPTIONS = struct.Struct("Nqiiffii")
+_OPTIONS = struct.Struct("N3qffii")
 _INPUTS = struct.Struct("Nqii5P" + 4 * "Pi" + "0P")
 _OUTPUTS = struct.Struct("N6P")
 _GRADIENTS = struct.Struct("N9P")
@@ -41,10 +41,7 @@ class Options:
     def __post_init__(self) -> None:
         """Refuses what the C struct cannot hold, or would take for a default."""
         for name in ("hidden_size", "streams", "sinkhorn_rounds"):
-            size = check_size(name, getattr(self, name))
-            if size >= 1 << 31:
-                raise ValueError(f"{name} is {size}, which is too large")
-            object.__setattr__(self, name, size)
+            object.__setattr__(self, name, check_size(name, getattr(self, name)))
         limits = torch.finfo(torch.float32)
         for name in ("eps", "norm_eps"):
             value = getattr(self, name)

@@ -130,7 +130,9 @@ class MegaMhc(_Base):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        options = Options(hidden_size, streams, sinkhorn_rounds, eps, norm_eps, bool(shifted), False)
+        options = Options(
+            hidden_size, streams, sinkhorn_rounds, eps, norm_eps, bool(shifted), False
+        )
         super().__init__(options, norm, device, dtype)
 
     @classmethod

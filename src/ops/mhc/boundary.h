@@ -115,26 +115,36 @@ static inline mw_status mw_mhc_open(const mw_task *task, mw_mhc_tile *tile)
     return mw_kernels_get(&tile->kernels);
 }
 
+static inline const mw_view *mw_mhc_view(const mw_mhc_tile *tile, mw_mhc_port port)
+{
+    return &tile->task->views[((const mw_mhc_boundary *)tile->task->params)->tensors[port]];
+}
+
+static inline bool mw_mhc_has(const mw_mhc_tile *tile, mw_mhc_port port)
+{
+    return mw_mhc_view(tile, port)->data;
+}
+
+/* An element of a tensor that is there. */
+static inline void *mw_mhc_at(const mw_mhc_tile *tile, mw_mhc_port port, int64_t row,
+                              int64_t column)
+{
+    const mw_view *view = mw_mhc_view(tile, port);
+    return (char *)view->data + (row * view->stride + column) * (int64_t)mw_dtype_size(view->dtype);
+}
+
 /* A row from `column` on. Its data is null if the tensor is absent. */
 static inline mw_row mw_mhc_row(const mw_mhc_tile *tile, mw_mhc_port port, int64_t row,
                                 int64_t column)
 {
-    const mw_mhc_boundary *boundary = tile->task->params;
-    const mw_view *view = &tile->task->views[boundary->tensors[port]];
-    if (!view->data)
+    if (!mw_mhc_has(tile, port))
         return (mw_row){0};
-    int64_t offset = (row * view->stride + column) * (int64_t)mw_dtype_size(view->dtype);
-    return (mw_row){(char *)view->data + offset, view->dtype};
+    return (mw_row){mw_mhc_at(tile, port, row, column), mw_mhc_view(tile, port)->dtype};
 }
 
 static inline float *mw_mhc_floats(const mw_mhc_tile *tile, mw_mhc_port port, int64_t row)
 {
     return mw_mhc_row(tile, port, row, 0).data;
-}
-
-static inline bool mw_mhc_has(const mw_mhc_tile *tile, mw_mhc_port port)
-{
-    return mw_mhc_row(tile, port, 0, 0).data;
 }
 
 static inline mw_row mw_mhc_scratch_row(float *data)

@@ -113,7 +113,7 @@ static void keep_gamma_share(const mw_mhc_tile *tile, int64_t token)
     const bool is_last = token + 1 == tile->end;
     float *run = scratch_row(tile, RUN_SUM).data;
     double *block = scratch_row(tile, BLOCK_SUM).data;
-    *(int64_t *)mw_mhc_row(tile, MHC_BLOCK_OF, token, 0).data = tile->task->group;
+    *(int64_t *)mw_mhc_at(tile, MHC_BLOCK_OF, token, 0) = tile->task->group;
     if (tile->end - tile->first > RUN_TOKENS && (is_last || done % RUN_TOKENS == 0)) {
         for (int64_t h = 0; h < tile->shape.hidden; h++) {
             block[h] = (done > RUN_TOKENS ? block[h] : 0) + run[h];
@@ -121,7 +121,7 @@ static void keep_gamma_share(const mw_mhc_tile *tile, int64_t token)
         }
     }
     if (is_last)
-        memcpy(mw_mhc_floats(tile, MHC_GAMMA_SHARES, tile->task->group), run,
+        memcpy(mw_mhc_at(tile, MHC_GAMMA_SHARES, tile->task->group, 0), run,
                (size_t)tile->shape.hidden * sizeof *run);
 }
 
@@ -166,11 +166,11 @@ mw_status mw_mhc_norm_weight_gradient(const mw_task *task)
     /* The blocks after the last token's are empty, and have written nothing. */
     int64_t blocks = 0;
     if (mw_mhc_has(&tile, MHC_D_BLOCK_INPUT) && tile.end)
-        blocks = 1 + *(const int64_t *)mw_mhc_row(&tile, MHC_BLOCK_OF, tile.end - 1, 0).data;
+        blocks = 1 + *(const int64_t *)mw_mhc_at(&tile, MHC_BLOCK_OF, tile.end - 1, 0);
     const float *shares[MHC_BLOCKS];
     float ones[MHC_BLOCKS];
     for (int64_t block = 0; block < blocks; block++) {
-        shares[block] = mw_mhc_row(&tile, MHC_GAMMA_SHARES, block, column).data;
+        shares[block] = mw_mhc_at(&tile, MHC_GAMMA_SHARES, block, column);
         ones[block] = 1;
     }
     tile.kernels->sum_rows(shares, ones, blocks, mw_min(MHC_SLICE, tile.shape.hidden - column),

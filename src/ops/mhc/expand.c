@@ -133,7 +133,7 @@ static void expand_batch_backward(const mw_mhc_tile *tile, int64_t first, int64_
     for (int64_t column = 0; column < shape->hidden; column += WIDTH) {
         product.columns = mw_min(WIDTH, shape->hidden - column);
         for (int64_t i = 0; shape->logits && i < shape->streams; i++) {
-            product.weights = mw_mhc_row(tile, MHC_PHI, 0, i * shape->hidden + column).data;
+            product.weights = mw_mhc_at(tile, MHC_PHI, 0, i * shape->hidden + column);
             product.out = scratch->gradients[0][i];
             kernels->multiply(&product, packed, kernel_scratch);
         }

@@ -123,7 +123,7 @@ static void sinkhorn_backward(const mw_mhc_shape *shape, square a, const double 
 static void sum_partials(const mw_mhc_tile *tile, int64_t token, float *z)
 {
     const mw_mhc_shape *shape = &tile->shape;
-    const float *partials = mw_mhc_floats(tile, MHC_PARTIALS, token);
+    const float *partials = mw_mhc_at(tile, MHC_PARTIALS, token, 0);
     double sums[MHC_MOST_LOGITS + 1] = {0};
     for (int64_t slice = 0; slice < mw_mhc_slices(shape); slice++)
         for (int64_t k = 0; k <= shape->logits; k++)
@@ -144,22 +144,22 @@ mw_status mw_mhc_mixes(const mw_task *task)
     read_scales(&tile, &by);
     for (int64_t t = tile.first; t < tile.end; t++) {
         float unsaved[MHC_MOST_LOGITS + 1];
-        float *z = mw_mhc_has(&tile, MHC_SAVED) ? mw_mhc_floats(&tile, MHC_SAVED, t) : unsaved;
+        float *z = mw_mhc_has(&tile, MHC_SAVED) ? mw_mhc_at(&tile, MHC_SAVED, t, 0) : unsaved;
         double logits[MHC_MOST_LOGITS] = {0};
         sum_partials(&tile, t, z);
         find_logits(&tile.shape, &by, z, logits);
-        float *pre = mw_mhc_floats(&tile, MHC_NEW_PRE, t);
+        float *pre = mw_mhc_at(&tile, MHC_NEW_PRE, t, 0);
         for (int64_t i = 0; i < n; i++)
             pre[i] = (float)(logistic(logits[i]) + tile.shape.epsilon);
         if (tile.shape.last)
             continue;
-        float *post = mw_mhc_floats(&tile, MHC_NEW_POST, t);
+        float *post = mw_mhc_at(&tile, MHC_NEW_POST, t, 0);
         for (int64_t i = 0; i < n; i++)
             post[i] = (float)(2 * logistic(logits[n + i]));
         square shares = {0};
         softmax_rows(n, logits + 2 * n, &shares);
         const square balanced = sinkhorn(&tile.shape, shares, task->scratch);
-        float *mix = mw_mhc_floats(&tile, MHC_NEW_MIX, t);
+        float *mix = mw_mhc_at(&tile, MHC_NEW_MIX, t, 0);
         for (int64_t i = 0; i < n * n; i++)
             mix[i] = (float)balanced.at[i];
     }
@@ -213,13 +213,13 @@ mw_status mw_mhc_mixes_backward(const mw_task *task)
     scales by;
     read_scales(&tile, &by);
     for (int64_t t = tile.first; t < tile.end; t++) {
-        const float *z = mw_mhc_floats(&tile, MHC_SAVED, t);
+        const float *z = mw_mhc_at(&tile, MHC_SAVED, t, 0);
         double logits[MHC_MOST_LOGITS] = {0};
         double d[MHC_MOST_LOGITS] = {0};
         find_logits(shape, &by, z, logits);
         logits_backward(&tile, t, logits, d);
-        float *d_logits = mw_mhc_floats(&tile, MHC_D_LOGITS, t);
-        float *d_product = mw_mhc_floats(&tile, MHC_D_PRODUCT, t);
+        float *d_logits = mw_mhc_at(&tile, MHC_D_LOGITS, t, 0);
+        float *d_product = mw_mhc_at(&tile, MHC_D_PRODUCT, t, 0);
         const double scale = z[shape->logits];
         double along_z = 0;
         for (int64_t k = 0; k < shape->logits; k++) {
@@ -251,8 +251,8 @@ mw_status mw_mhc_alpha_bias_gradients(const mw_task *task)
     double alpha[3] = {0};
     double bias[MHC_MOST_LOGITS] = {0};
     for (int64_t t = 0; t < tile.end; t++) {
-        const float *d = mw_mhc_floats(&tile, MHC_D_LOGITS, t);
-        const float *z = mw_mhc_floats(&tile, MHC_SAVED, t);
+        const float *d = mw_mhc_at(&tile, MHC_D_LOGITS, t, 0);
+        const float *z = mw_mhc_at(&tile, MHC_SAVED, t, 0);
         for (int64_t k = 0; k < tile.shape.logits; k++) {
             alpha[kind_of(&tile.shape, k)] += (double)d[k] * z[k];
             bias[k] += d[k];

@@ -28,11 +28,11 @@ mw_status mw_mhc_project(const mw_task *task)
     for (int64_t t = tile.first; t < tile.end; t += MHC_BATCH) {
         const mw_row v = mw_mhc_row(&tile, MHC_R, t, slice.column);
         product.rows = mw_min(MHC_BATCH, tile.end - t);
-        product.out = mw_mhc_row(&tile, MHC_PARTIALS, t, task->tile * (logits + 1)).data;
+        product.out = mw_mhc_at(&tile, MHC_PARTIALS, t, task->tile * (logits + 1));
         kernels->pack(&product, &(mw_rows){.base = v.data, .stride = width, .dtype = v.dtype},
                       packed);
         for (int64_t r = 0; r < product.rows; r++) {
-            const void *row = mw_mhc_row(&tile, MHC_R, t + r, slice.column).data;
+            const void *row = mw_mhc_at(&tile, MHC_R, t + r, slice.column);
             product.out[r * product.out_stride + logits] =
                 kernels->dot(row, v.dtype, row, v.dtype, slice.columns);
         }
@@ -71,7 +71,7 @@ mw_status mw_mhc_phi_gradient(const mw_task *task)
         tile.kernels->outer(&outer, task->scratch);
     } else if (out.data) {
         for (int64_t row = 0; row < logits; row++)
-            memset(mw_mhc_row(&tile, MHC_D_PHI, row, column).data, 0,
+            memset(mw_mhc_at(&tile, MHC_D_PHI, row, column), 0,
                    (size_t)(columns * mw_float_size(out.dtype)));
     }
     return MW_OK;

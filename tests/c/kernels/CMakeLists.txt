@@ -1,4 +1,4 @@
-set(cases activations.c outers.c products.c rows.c values.c)
+set(cases activations.c blends.c outers.c products.c rows.c values.c)
 add_library(kernel_cases OBJECT ${cases})
 mw_test(kernels run_native.c $<TARGET_OBJECTS:kernel_cases>)
 mw_test(kernels_choice choice.c)

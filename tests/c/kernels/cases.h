@@ -19,6 +19,9 @@
     f(activations_pass_nan_on) \
     f(row_sums_match_float64) \
     f(dots_match_float64) \
+    f(blends_match_float64_and_keep_their_bits_in_tails) \
+    f(dots_with_several_rows_match_float64) \
+    f(elementwise_products_match_float64) \
     f(every_16_bit_value_widens_exactly) \
     f(narrowing_rounds_to_nearest_even)
 /* clang-format on */

@@ -18,3 +18,6 @@ endfunction()
 mw_moe_test_again(values generic MEGAWEAVE_ISA=generic)
 mw_moe_test_again(bits generic MEGAWEAVE_ISA=generic)
 mw_moe_test_again(values checked MEGAWEAVE_CHECK=1)
+
+mw_test(mhc mhc/reference.c mhc/test_mhc.c)
+target_link_libraries(test_mhc PRIVATE test_support)

@@ -1,6 +1,7 @@
 """The boundary's formulas in float64, and random problems for them."""
 
 import torch
+
 from megaweave import MegaMhc, MegaMhcHead
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from megaweave import MegaMhc, MegaMhcHead
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as v4
 
+from megaweave import MegaMhc, MegaMhcHead
 from mhc.reference import error, run
 
 

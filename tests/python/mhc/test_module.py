@@ -4,12 +4,13 @@ import copy
 import io
 import pickle
 
-import megaweave
 import pytest
 import torch
-from megaweave import MegaMhc, MegaMhcHead, _storage
 from torch.utils.checkpoint import checkpoint
 
+import megaweave
+from megaweave import MegaMhc, MegaMhcHead, _storage
+from megaweave.experts import reset
 from mhc.reference import assert_same_bits, draw_inputs, make, run
 
 
@@ -38,7 +39,11 @@ def test_parameters_have_their_names_and_shapes():
     usual = {"phi": (24, 40), "alpha": (3,), "bias": (24,), "norm_weight": (10,)}
     assert shapes(MegaMhc(hidden_size=10)) == usual
     assert shapes(MegaMhcHead(10)) == {}
-    assert shapes(MegaMhcHead(10, 2, shifted=False)) == {"phi": (2, 20), "alpha": (1,), "bias": (2,)}
+    assert shapes(MegaMhcHead(10, 2, shifted=False)) == {
+        "phi": (2, 20),
+        "alpha": (1,),
+        "bias": (2,),
+    }
 
 
 def test_copies_and_state_dicts_give_the_same_bits():
@@ -78,6 +83,14 @@ def test_compiles_as_one_graph_for_any_token_count(shifted):
         assert_same_bits(run(compiled, model, inputs), run(model, model, inputs))
     with torch.no_grad():
         assert torch.equal(compiled(*inputs), model(*inputs))
+
+
+def test_a_reset_between_the_passes_loses_nothing():
+    model, inputs = Model(), embedding()
+    expected = torch.autograd.grad(model(*inputs).sum(), inputs)
+    loss = model(*inputs).sum()
+    reset()
+    assert_same_bits(torch.autograd.grad(loss, inputs), expected)
 
 
 def test_second_derivatives_are_refused():

@@ -25,7 +25,7 @@ static void divide_lines(double *a, int n, bool columns, double epsilon)
 static void next_mixes(const mw_mhc_options *options, double *const in[INPUTS],
                        double *const out[OUTPUTS])
 {
-    const int n = options->streams;
+    const int n = (int)options->streams;
     const int64_t width = n * options->hidden_size;
     const double scale = inverse_rms(out[R], width, options->norm_epsilon);
     for (int k = 0; k < n * (options->last ? 1 : 2 + n); k++) {
@@ -55,7 +55,7 @@ static void next_mixes(const mw_mhc_options *options, double *const in[INPUTS],
 void mhc_reference(const mw_mhc_options *options, double *const in[INPUTS], const double *rounding,
                    double *const out[OUTPUTS])
 {
-    const int n = options->streams;
+    const int n = (int)options->streams;
     const int64_t hidden = options->hidden_size;
     for (int i = 0; i < n; i++) {
         for (int64_t h = 0; h < hidden; h++) {

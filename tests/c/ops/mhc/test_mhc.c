@@ -96,9 +96,12 @@ static void destroy(problem *p)
 
 static mw_mhc_outputs outputs_of(const tensor *t, const tensor *saved)
 {
-    return (mw_mhc_outputs){sizeof(mw_mhc_outputs),    t[R].data,
-                            (float *)t[NEW_PRE].data,  (float *)t[NEW_POST].data,
-                            (float *)t[NEW_MIX].data,  t[BLOCK_INPUT].data,
+    return (mw_mhc_outputs){sizeof(mw_mhc_outputs),
+                            t[R].data,
+                            (float *)t[NEW_PRE].data,
+                            (float *)t[NEW_POST].data,
+                            (float *)t[NEW_MIX].data,
+                            t[BLOCK_INPUT].data,
                             saved ? (float *)saved->data : NULL};
 }
 
@@ -109,13 +112,20 @@ static mw_status both_passes(problem *p, int workers, unsigned shuffle)
     const mw_mhc_outputs outputs = outputs_of(p->out, &p->saved);
     const mw_mhc_outputs given = outputs_of(p->d_out, NULL);
     const tensor *d = p->d_in;
-    const mw_mhc_gradients gradients = {
-        sizeof gradients,      d[Y].data,            d[X].data,   (float *)d[PRE].data,
-        (float *)d[POST].data, (float *)d[MIX].data, d[PHI].data, d[ALPHA].data,
-        d[BIAS].data,          d[GAMMA].data};
+    const mw_mhc_gradients gradients = {sizeof gradients,
+                                        d[Y].data,
+                                        d[X].data,
+                                        (float *)d[PRE].data,
+                                        (float *)d[POST].data,
+                                        (float *)d[MIX].data,
+                                        d[PHI].data,
+                                        d[ALPHA].data,
+                                        d[BIAS].data,
+                                        d[GAMMA].data};
     mw_status status = mw_mhc_forward(p->mhc, &p->inputs, &launch, &outputs);
-    return status != MW_OK ? status
-                           : mw_mhc_backward(p->mhc, &p->inputs, &outputs, &given, &launch, &gradients);
+    return status != MW_OK
+               ? status
+               : mw_mhc_backward(p->mhc, &p->inputs, &outputs, &given, &launch, &gradients);
 }
 
 /* A problem in float64. */
@@ -187,7 +197,8 @@ static void check_gradient(problem *p, const exact *e, int input)
     for (int64_t j = 0; j < tensor_count(ours); j++)
         e->in[input][j] = tensor_get(&p->in[input], j);
     if (!(fabs(slope - difference) <= tolerance(ours->dtype) * sqrt(size)))
-        fail_msg("the gradient of input %d has a slope of %.9g, not %.9g", input, slope, difference);
+        fail_msg("the gradient of input %d has a slope of %.9g, not %.9g", input, slope,
+                 difference);
 }
 
 static void check_values(problem *p)
