@@ -9,6 +9,8 @@
 
 enum {
     ROUNDS = 41,
+    /* Megaweave, then OpenSHMEM with its put with signal and with put, fence and put. */
+    CONTENDERS = 3,
     LARGEST = 1 << 20,
     SAMPLE_NS = 4000000
 };
@@ -50,9 +52,13 @@ static void our_barrier(void)
     check(mw_shmem_barrier(group));
 }
 
-/* Open MPI 5.0 declares shmem_putmem_signal but does not implement it. A plain put of the signal
- * is the fastest form that it has. */
-static void their_send(contender *self, size_t bytes, uint64_t number)
+static void their_send_at_once(contender *self, size_t bytes, uint64_t number)
+{
+    shmem_putmem_signal(self->inbox, outbox, bytes, self->signal, number, SHMEM_SIGNAL_SET,
+                        1 - rank);
+}
+
+static void their_send_fenced(contender *self, size_t bytes, uint64_t number)
 {
     shmem_putmem(self->inbox, outbox, bytes, 1 - rank);
     shmem_fence();
@@ -104,18 +110,21 @@ static double median(double *values)
     return values[ROUNDS / 2];
 }
 
-static void print_row(contender both[2], const char *name, size_t bytes)
+/* OpenSHMEM is represented by the faster of its two forms. */
+static void print_row(contender *all, const char *name, size_t bytes)
 {
-    double times[2][ROUNDS];
-    double ratios[ROUNDS];
+    double times[CONTENDERS][ROUNDS];
+    double ratios[CONTENDERS][ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
-        for (int turn = round; turn < round + 2; turn++)
-            times[turn % 2][round] = sample(&both[turn % 2], bytes);
-        ratios[round] = times[1][round] / times[0][round];
+        for (int turn = round; turn < round + CONTENDERS; turn++)
+            times[turn % CONTENDERS][round] = sample(&all[turn % CONTENDERS], bytes);
+        for (int c = 1; c < CONTENDERS; c++)
+            ratios[c][round] = times[c][round] / times[0][round];
     }
+    int best = median(ratios[1]) < median(ratios[2]) ? 1 : 2;
     if (rank == 0)
         printf("| %s | %.3f | %.3f | %.2f |\n", name, median(times[0]) * 1e-3,
-               median(times[1]) * 1e-3, median(ratios));
+               median(times[best]) * 1e-3, median(ratios[best]));
 }
 
 int main(void)
@@ -125,23 +134,26 @@ int main(void)
     rank = mw_shmem_rank(group);
     if (mw_shmem_ranks(group) != 2 || rank != shmem_my_pe())
         check(mw_fail(MW_ERROR_ARGUMENT, "start this with oshrun -n 2"));
-    contender both[2] = {{our_send, our_await, .barrier = our_barrier},
-                         {their_send, their_await, .barrier = shmem_barrier_all}};
-    check(mw_shmem_alloc(group, LARGEST, 4096, (void **)&both[0].inbox));
-    check(mw_shmem_alloc(group, sizeof(uint64_t), 4096, (void **)&both[0].signal));
-    both[1].inbox = shmem_align(4096, LARGEST);
-    both[1].signal = shmem_align(4096, sizeof(uint64_t));
-    *both[1].signal = 0;
+    contender all[CONTENDERS] = {{our_send, our_await, .barrier = our_barrier},
+                                 {their_send_at_once, their_await, .barrier = shmem_barrier_all},
+                                 {their_send_fenced, their_await, .barrier = shmem_barrier_all}};
+    check(mw_shmem_alloc(group, LARGEST, 4096, (void **)&all[0].inbox));
+    check(mw_shmem_alloc(group, sizeof(uint64_t), 4096, (void **)&all[0].signal));
+    for (int c = 1; c < CONTENDERS; c++) {
+        all[c].inbox = shmem_align(4096, LARGEST);
+        all[c].signal = shmem_align(4096, sizeof(uint64_t));
+        *all[c].signal = 0;
+    }
     memset(outbox, 1, sizeof outbox);
 
     if (rank == 0)
         puts("| Two ranks | Megaweave, µs | OpenSHMEM, µs | Speed-up |\n|---|---|---|---|");
-    print_row(both, "Barrier", 0);
-    print_row(both, "Put with signal, 8 B", 8);
-    print_row(both, "Put with signal, 64 B", 64);
-    print_row(both, "Put with signal, 4 KiB", 4 << 10);
-    print_row(both, "Put with signal, 64 KiB", 64 << 10);
-    print_row(both, "Put with signal, 1 MiB", LARGEST);
+    print_row(all, "Barrier", 0);
+    print_row(all, "Put with signal, 8 B", 8);
+    print_row(all, "Put with signal, 64 B", 64);
+    print_row(all, "Put with signal, 4 KiB", 4 << 10);
+    print_row(all, "Put with signal, 64 KiB", 64 << 10);
+    print_row(all, "Put with signal, 1 MiB", LARGEST);
     check(mw_shmem_close(group));
     shmem_finalize();
     return 0;
