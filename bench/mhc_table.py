@@ -16,7 +16,7 @@ from workload import DTYPES
 
 HIDDEN = 4096
 STREAMS = 4
-TOKENS = (1, 16, 512)
+TOKENS = (1, 512)
 EPS = 1e-6
 TARGET = 3
 
@@ -102,7 +102,7 @@ def mhc(options: Namespace) -> None:
     for dtype in options.dtype:
         for tokens in options.tokens or TOKENS:
             torch.compiler.reset()
-            steps = _steps(tokens, DTYPES[dtype], options.peers)
+            steps = _steps(tokens, DTYPES[dtype], bool(options.peers))
             _check(steps, TOLERANCES[dtype])
             calls = [calls_a_sample(_seconds(step, 1)) for step in steps]
             rounds = [list(map(_seconds, steps, calls)) for _ in range(options.rounds)]
