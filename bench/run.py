@@ -21,6 +21,8 @@ TABLES = {
     "model": "model_tables",
     "step": "model_tables",
     "memory": "memory_table",
+    "gate": "block_tables",
+    "block": "block_tables",
     "launch": "runtime_tables",
     "overlap": "runtime_tables",
     "mhc": "mhc_table",

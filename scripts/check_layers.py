@@ -31,6 +31,8 @@ PUBLIC = {
     "program": "runtime",
     "workspace": "runtime",
     "mhc": "ops",
+    "block": "ops",
+    "gate": "ops",
     "moe": "ops",
     "stages": "ops",
     "megaweave": "ops",

@@ -6,7 +6,9 @@
 #define MEGAWEAVE_MEGAWEAVE_H
 
 #include "megaweave/activation.h"
+#include "megaweave/block.h"
 #include "megaweave/dtype.h"
+#include "megaweave/gate.h"
 #include "megaweave/graph.h"
 #include "megaweave/image.h"
 #include "megaweave/launch.h"

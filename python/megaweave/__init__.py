@@ -9,14 +9,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from megaweave._errors import Error as Error
     from megaweave._errors import NativeComponentUnavailableError as NativeComponentUnavailableError
+    from megaweave.block import MegaMoe as MegaMoe
     from megaweave.experts import MegaMoeExperts as MegaMoeExperts
+    from megaweave.gate import MegaGate as MegaGate
     from megaweave.mhc import MegaMhc as MegaMhc
     from megaweave.mhc import MegaMhcHead as MegaMhcHead
 
 _EXPORTS = {
     "Error": "megaweave._errors",
+    "MegaGate": "megaweave.gate",
     "MegaMhc": "megaweave.mhc",
     "MegaMhcHead": "megaweave.mhc",
+    "MegaMoe": "megaweave.block",
     "MegaMoeExperts": "megaweave.experts",
     "NativeComponentUnavailableError": "megaweave._errors",
 }

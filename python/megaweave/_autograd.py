@@ -30,7 +30,8 @@ class _Launch(torch.autograd.Function):
         operator, flags, _ = ctx.settings = settings
         outputs, ticket = operator.forward(operands, flags, True)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(ticket, *[outputs[i] for i in operator.kept], *operands)
+        kept = [outputs[i] for i in operator.kept]
+        ctx.save_for_backward(ticket, *kept, *operator.saved_operands(operands))
         return outputs
 
     @staticmethod

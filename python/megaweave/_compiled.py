@@ -1,5 +1,6 @@
 """An operator as two custom operators, which torch.compile can keep in its graphs."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -61,8 +62,8 @@ def register(name: str, kind: type[Operator]) -> None:
         return [kind.fake_gradient(i, each) for i, each in enumerate(operands) if wanted[i]]
 
     def keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-        key, tensors, present, ctx.flags, _ = inputs
-        operands = _spread(tensors, present)
+        key, tensors, ctx.present, ctx.flags, _ = inputs
+        operands = kind.saved_operands(_spread(tensors, ctx.present))
         ctx.wanted = [each is not None and each.requires_grad for each in operands]
         ctx.save_for_backward(key, output[-1], *[output[i] for i in kind.kept], *operands)
 
@@ -70,7 +71,7 @@ def register(name: str, kind: type[Operator]) -> None:
         key, ticket, *saved = ctx.saved_tensors
         kept, operands = saved[: len(kind.kept)], saved[len(kind.kept) :]
         found = backward(key, operands, ctx.flags, kept, ticket, given[:-1], ctx.wanted)
-        wanted = [ctx.wanted[i] for i, each in enumerate(operands) if each is not None]
+        wanted = itertools.compress(ctx.wanted, ctx.present)
         return None, _spread(found, wanted), None, None if ctx.flags else [], None
 
     forward.register_autograd(differentiate, setup_context=keep)

@@ -34,6 +34,11 @@ def find(key: Tensor) -> Operator:
         raise Error("the Megaweave module of this compiled call no longer exists") from None
 
 
+def option(name: str) -> Any:
+    """A read-only attribute of a module whose Operator is its `_layer`."""
+    return property(lambda self: getattr(self._layer.options, name))
+
+
 class Handle:
     """What mw_<kind>_create makes. Its passes take so many pointers, the handle among them."""
 
@@ -114,6 +119,11 @@ class Operator(abc.ABC):
     @abc.abstractmethod
     def fake_outputs(operands: Tensors, flags: Flags) -> Sequence[Tensor]:
         """Empty tensors with the shapes, strides and dtypes of the outputs."""
+
+    @staticmethod
+    def saved_operands(operands: Tensors) -> Tensors:
+        """What the backward pass gets. An operand that is None here may change in the meantime."""
+        return operands
 
     @staticmethod
     def fake_gradient(index: int, operand: Tensor) -> Tensor:

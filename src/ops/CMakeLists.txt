@@ -5,3 +5,6 @@ target_sources(mw_ops PRIVATE activation.c stages/across_ranks.c stages/common.c
                               stages/rows.c)
 target_sources(mw_ops PRIVATE mhc/collapse.c mhc/expand.c mhc/graph.c mhc/mhc.c mhc/mixes.c
                               mhc/project.c)
+target_sources(mw_ops PRIVATE block/block.c block/graph.c block/shared.c dense/products.c
+                              dense/stages.c gate/arguments.c gate/choose.c gate/gate.c
+                              gate/gradient.c gate/graph.c gate/scores.c gate/shape.c)

@@ -17,6 +17,24 @@ class _Operator(NamedTuple):
 
 
 _OPERATORS = {
+    "block": _Operator(
+        "mw_block_plan",
+        {
+            "hidden_size": 1024,
+            "intermediate_size": 512,
+            "num_experts": 32,
+            "top_k": 8,
+            "shared_intermediate_size": 1024,
+        },
+        has_name=True,
+        has_ranks=True,
+    ),
+    "gate": _Operator(
+        "mw_gate_plan",
+        {"hidden_size": 1024, "num_experts": 32, "top_k": 8},
+        has_name=False,
+        has_ranks=False,
+    ),
     "moe": _Operator(
         "mw_moe_plan",
         {"hidden_size": 1024, "intermediate_size": 512, "num_experts": 32, "top_k": 8},

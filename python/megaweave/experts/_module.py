@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megaweave import _autograd, _storage
+from megaweave._operator import option
 from megaweave._workspace import Placement
 from megaweave.experts._layer import NO_BUFFERS, Buffers, Layer
 from megaweave.experts._operands import Operands
@@ -31,10 +32,6 @@ def _buffers(given: object) -> Buffers:
     return (*given, None, None)[:4] if any(each is not None for each in given) else NO_BUFFERS
 
 
-def _option(name: str) -> Any:
-    return property(lambda self: getattr(self._layer.options, name))
-
-
 class MegaMoeExperts(torch.nn.Module):
     """The experts of an MoE layer. The caller owns the weights, and passes this rank's.
 
@@ -52,17 +49,17 @@ class MegaMoeExperts(torch.nn.Module):
             a group's layers are numbered in the order of their construction.
     """
 
-    hidden_size: int = _option("hidden_size")
-    intermediate_size: int = _option("intermediate_size")
-    num_experts: int = _option("num_experts")
-    top_k: int = _option("top_k")
-    activation: str = _option("activation")
-    swiglu_limit: float | None = _option("swiglu_limit")
-    swiglu_alpha: float | None = _option("swiglu_alpha")
-    swiglu_up_limit: float | None = _option("swiglu_up_limit")
-    layout: str | None = _option("layout")
-    interleaved: bool = _option("interleaved")
-    name: str = _option("name")
+    hidden_size: int = option("hidden_size")
+    intermediate_size: int = option("intermediate_size")
+    num_experts: int = option("num_experts")
+    top_k: int = option("top_k")
+    activation: str = option("activation")
+    swiglu_limit: float | None = option("swiglu_limit")
+    swiglu_alpha: float | None = option("swiglu_alpha")
+    swiglu_up_limit: float | None = option("swiglu_up_limit")
+    layout: str | None = option("layout")
+    interleaved: bool = option("interleaved")
+    name: str = option("name")
 
     def __init__(
         self,

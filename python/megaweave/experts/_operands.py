@@ -48,7 +48,8 @@ class Binder:
         self._top_k = options.top_k
         self._layouts: dict[tuple[torch.Size, torch.Size], int] = {}
 
-    def _shapes(self, layout: int) -> list[tuple[int, ...]]:
+    def shapes(self, layout: int) -> list[tuple[int, ...]]:
+        """Of this rank's PARTS."""
         options, count = self._options, len(self._local_experts)
         first, hidden, inner = options.first_outputs, options.hidden_size, options.intermediate_size
         matrices: list[tuple[int, ...]] = [(count, first, hidden), (count, hidden, inner)]
@@ -61,10 +62,10 @@ class Binder:
         check_tensor("down", down, tuple(FLOATS))
         named = self._options.layout
         allowed = [LAYOUTS.index(named)] if named else [0, 1]
-        fitting = [i for i in allowed if self._shapes(i)[:2] == [gate_up.shape, down.shape]]
+        fitting = [i for i in allowed if self.shapes(i)[:2] == [gate_up.shape, down.shape]]
         if not fitting:
             wanted = ", or ".join(
-                "{} and {} in layout {}".format(*map(list, self._shapes(i)[:2]), LAYOUTS[i])
+                "{} and {} in layout {}".format(*map(list, self.shapes(i)[:2]), LAYOUTS[i])
                 for i in allowed
             )
             raise ValueError(
@@ -82,13 +83,14 @@ class Binder:
 
     def check_part(self, name: str, part: int, tensor: Tensor, layout: int) -> None:
         check_tensor(name, tensor, tuple(FLOATS))
-        wanted = self._shapes(layout)[part]
+        wanted = self.shapes(layout)[part]
         if tensor.shape != wanted:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(wanted)}")
 
-    def _part(
+    def describe(
         self, part: int, tensor: Tensor | None, layout: int, kept: list[Tensor]
     ) -> tuple[int, ...]:
+        """The fields of an mw_moe_parameter. A copy that it needs goes to `kept`."""
         if tensor is None:
             return _ABSENT
         if part >= 2 or tensor.dtype not in FLOATS or not tensor.is_cpu:
@@ -162,10 +164,10 @@ class Binder:
             _ID_DTYPES[ids.dtype],
             FLOATS[routing.dtype],
             layout,
-            *self._part(0, gate_up, layout, kept),
-            *self._part(1, down, layout, kept),
-            *self._part(2, gate_up_bias, layout, kept),
-            *self._part(3, down_bias, layout, kept),
+            *self.describe(0, gate_up, layout, kept),
+            *self.describe(1, down, layout, kept),
+            *self.describe(2, gate_up_bias, layout, kept),
+            *self.describe(3, down_bias, layout, kept),
             recompute,
         )
         return packed, kept
@@ -185,6 +187,12 @@ class Binder:
                 )
 
 
+def describe_gradient(part: int, target: Tensor | None, adds: bool, layout: int) -> tuple[int, ...]:
+    """The fields of an mw_moe_gradient."""
+    dtype, *strides = (target is not None and _place(part, target, layout == 0)) or _ABSENT[1:]
+    return 0 if target is None else target.data_ptr(), dtype, adds, *strides
+
+
 def pack_gradients(targets: Sequence[Tensor | None], adding: Sequence[bool], layout: int) -> bytes:
     """An mw_moe_gradients. `targets` are for x, the routing weights and the PARTS, and `adding` is
     for the PARTS."""
@@ -192,10 +200,8 @@ def pack_gradients(targets: Sequence[Tensor | None], adding: Sequence[bool], lay
     fields: list[int] = []
     for index, target in enumerate(targets):
         wanted |= (target is not None) << index
-        fields.append(0 if target is None else target.data_ptr())
-        if index >= 2:
-            dtype, *strides = (target is not None and _place(index - 2, target, layout == 0)) or (
-                _ABSENT[1:]
-            )
-            fields += (dtype, adding[index - 2], *strides)
+        if index < 2:
+            fields.append(0 if target is None else target.data_ptr())
+        else:
+            fields += describe_gradient(index - 2, target, adding[index - 2], layout)
     return _MW_MOE_GRADIENTS.pack(_MW_MOE_GRADIENTS.size, wanted, *fields)

@@ -42,14 +42,16 @@ class Options:
         return self.intermediate_size * (1 if self.activation == "relu2" else 2)
 
     def pack(self, name_address: int) -> bytes:
-        """An mw_moe_options. The library checks what this does not."""
+        """An mw_moe_options."""
+        return _MW_MOE_OPTIONS.pack(_MW_MOE_OPTIONS.size, name_address, *self.fields())
+
+    def fields(self) -> tuple[float, ...]:
+        """Those of an mw_moe_options after its name. The library checks what this does not."""
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"activation is {self.activation!r}; it must be one of {ACTIVATIONS}")
         if self.layout is not None and self.layout not in LAYOUTS:
             raise ValueError(f"layout is {self.layout!r}; it must be one of {LAYOUTS}, or None")
-        return _MW_MOE_OPTIONS.pack(
-            _MW_MOE_OPTIONS.size,
-            name_address,
+        return (
             check_size("hidden_size", self.hidden_size),
             check_size("intermediate_size", self.intermediate_size),
             check_size("num_experts", self.num_experts),

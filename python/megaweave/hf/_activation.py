@@ -83,7 +83,7 @@ def settings(experts: Experts) -> dict[str, object]:
     return found
 
 
-def _grid(width: int) -> tuple[Tensor, Tensor]:
+def grid(width: int) -> tuple[Tensor, Tensor]:
     """Every pair of probe values, in rows as wide as those that the module expects."""
     values = [0.0, *_MAGNITUDES, *(-value for value in _MAGNITUDES)]
     axis = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -91,6 +91,12 @@ def _grid(width: int) -> tuple[Tensor, Tensor]:
     count = math.ceil(len(pairs) / width) * width
     pairs = pairs[torch.arange(count, device="cpu") % len(pairs)]
     return pairs[:, 0].reshape(-1, width), pairs[:, 1].reshape(-1, width)
+
+
+def matches(form: Activation, actual: Tensor, gate: Tensor, up: Tensor) -> bool:
+    expected = _evaluate(form, gate, up)
+    allowed = _TOLERANCE * (expected.abs() + up.abs() + 0.01)
+    return actual.shape == expected.shape and bool(((actual - expected).abs() <= allowed).all())
 
 
 def _describe(experts: Experts) -> str:
@@ -110,7 +116,7 @@ def identify(experts: Experts, intermediate_size: int) -> Activation:
     function = getattr(experts, "act_fn", None)
     learns = isinstance(function, nn.Module) and any(True for _ in function.parameters())
     if not learns:
-        gate, up = _grid(intermediate_size)
+        gate, up = grid(intermediate_size)
         if experts.has_gate:
             both = torch.stack((gate, up), dim=1 if experts.is_concatenated else 2)
             actual = experts._apply_gate(both.flatten(1)).double()
@@ -124,9 +130,7 @@ def identify(experts: Experts, intermediate_size: int) -> Activation:
             actual = experts.act_fn(up.clone()).double()
             forms = iter([Activation("relu2")])
         for form in forms:
-            expected = _evaluate(form, gate, up)
-            allowed = _TOLERANCE * (expected.abs() + up.abs() + 0.01)
-            if actual.shape == expected.shape and ((actual - expected).abs() <= allowed).all():
+            if matches(form, actual, gate, up):
                 return form
     raise ValueError(
         f"Megaweave does not know the activation of {type(experts).__name__} "

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 
+from ..block import _sharded as blocks
 from ._placement import sharded_parameters
 
 _local_norm = torch.nn.utils.get_total_norm
@@ -34,11 +35,15 @@ def _global_norm(
         for parameter, placement in sharded_parameters(module).values()
         if parameter.grad is not None
     }
+    groups.update({id(p.grad): group for _, p, group in blocks.parameters() if p.grad is not None})
     parts: dict[dist.ProcessGroup | None, list[Tensor]] = {}
     for tensor in tensors:
         parts.setdefault(groups.get(id(tensor)), []).append(tensor)
     if parts.keys() <= {None}:
         return _local_norm(tensors, norm_type, error_if_nonfinite, *args, **kwargs)
+
+    if not all(group is None or isinstance(group, dist.ProcessGroup) for group in parts):
+        raise ValueError("to clip a MegaMoe's gradients, its ep_group must be torch.distributed's")
 
     norms = []
     for group, part in parts.items():

@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from ..block._sharded import take_experts
 from ._families import Experts, parameter_names
 
 ATTRIBUTE = "_megaweave_placement"
@@ -87,15 +88,5 @@ def select_state(
 ) -> None:
     """A load_state_dict hook: takes this rank's part of whole tensors, and no other rank's."""
     placement: Placement = getattr(experts, ATTRIBUTE)
-    local = placement.local
-    start, stop = metadata.get("megaweave_experts", (local.start, local.stop))
-    for key in (prefix + name for name in parameter_names(experts)):
-        if key not in state:
-            continue
-        if state[key].shape[:1] == (placement.num_experts,):
-            state[key] = state[key][local]
-        elif (start, stop) != (local.start, local.stop):
-            raise ValueError(
-                f"{key} holds experts {start}:{stop}, but this rank has {local.start}:{local.stop}."
-                " A sharded model's state_dict is one rank's; save_pretrained writes all experts"
-            )
+    keys = [prefix + name for name in parameter_names(experts)]
+    take_experts(state, keys, metadata, placement.local, placement.num_experts)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..block import _sharded as blocks
 from ._placement import group_of, sharded_parameters
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -43,6 +44,7 @@ def data_parallel(model: nn.Module, **options: Any) -> nn.Module:
     That is DistributedDataParallel over the model's `ep_group`, made with `options`, or the model
     itself if only its experts learn or there is one process. Collective.
     """
+    blocks.refuse(model, "data_parallel")
     group = group_of(model)
     if group is None:
         if dist.is_initialized() and dist.get_world_size() > 1:

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from .._errors import Error
+from ..block import _sharded as blocks
 from ..experts import MegaMoeExperts
 from ._placement import Placement, sharded_parameters
 
@@ -79,6 +80,7 @@ def save_pretrained(
     model: PreTrainedModel, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> None:
     """Stands in for the model's own method. Collective; returns once the files are written."""
+    blocks.refuse(model, "save_pretrained")
     stock = type(model).save_pretrained
     call = inspect.signature(stock).bind(model, save_directory, *args, **kwargs)
     sharded = sharded_parameters(model)

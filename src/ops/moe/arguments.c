@@ -123,6 +123,21 @@ mw_status mw_moe_bind_inputs(const mw_moe_layer *layer, const mw_moe_inputs *inp
     return MW_OK;
 }
 
+mw_status mw_moe_bind_saved(const mw_moe_layer *layer, const mw_moe_layer *forward,
+                            const mw_program *program, const mw_moe_saved *saved,
+                            mw_moe_arguments *arguments)
+{
+    if (saved && !mw_saved_is_from(saved, program))
+        return mw_fail(MW_ERROR_ARGUMENT, "the saved values are from another layer");
+    mw_view kept = mw_saved_view(saved, forward->tensors[MOE_SAVED]);
+    if (saved && mw_saved_tag(saved) != arguments->tokens)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "tokens is %" PRId64 ", and the saved values are for %" PRId64,
+                       arguments->tokens, mw_saved_tag(saved));
+    arguments->by_port[MOE_SAVED] = (mw_argument){layer->tensors[MOE_SAVED], kept};
+    return MW_OK;
+}
+
 static mw_status bind_token_gradient(const mw_moe_layer *layer, mw_moe_port port, const char *name,
                                      void *data, mw_dtype dtype, mw_moe_arguments *arguments)
 {

@@ -19,6 +19,15 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks,
 /* Writes what ranks must agree on in a layer, as an mw_call's terms. */
 void mw_moe_write_terms(const char *name, const mw_moe_shape *shape, char *terms, size_t bytes);
 
+enum {
+    MOE_CALL_TERMS_BYTES = 200
+};
+
+/* Writes `layer_terms`, and then at most MOE_CALL_TERMS_BYTES on what they must agree in a call. */
+void mw_moe_write_call_terms(const mw_moe_layer *layer, const char *layer_terms,
+                             const mw_moe_arguments *arguments, const mw_moe_saved *saved,
+                             char *terms);
+
 /* Sets the argument of a port to a dense row for each token. */
 void mw_moe_bind_tokens(const mw_moe_layer *layer, mw_moe_port port, const void *data,
                         mw_dtype dtype, mw_moe_arguments *arguments);
@@ -28,5 +37,10 @@ mw_status mw_moe_bind_inputs(const mw_moe_layer *layer, const mw_moe_inputs *inp
                              mw_moe_arguments *arguments);
 mw_status mw_moe_bind_gradients(const mw_moe_layer *layer, const mw_moe_gradients *gradients,
                                 mw_moe_arguments *arguments);
+
+/* `saved` is null, or must be from `program`, which is that of `forward`. */
+mw_status mw_moe_bind_saved(const mw_moe_layer *layer, const mw_moe_layer *forward,
+                            const mw_program *program, const mw_moe_saved *saved,
+                            mw_moe_arguments *arguments);
 
 #endif

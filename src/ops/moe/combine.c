@@ -1,5 +1,5 @@
 /* At home: each token's results, from this rank and from others, summed in slot order. Scratch
- * holds an address and a float for each of the K slots. */
+ * holds an address and a float for each of the K slots and the addend. */
 #include "ops/moe/tasks.h"
 
 static mw_region tokens_of(const mw_task *task)
@@ -27,13 +27,17 @@ static void sum_results(const mw_task *task, int64_t token, const int64_t *posit
     const mw_moe_layer *layer = mw_moe_layer_of(task);
     const mw_moe_record *records = mw_moe_data(task, MOE_RECORDS);
     const float **rows = (const float **)task->scratch;
-    float *weights = (float *)(rows + layer->shape.top_k);
+    float *weights = (float *)(rows + layer->shape.top_k + 1);
     int64_t terms = 0;
     for (int64_t k = 0; k < layer->shape.top_k; k++) {
         if (positions[k] < 0)
             continue;
         rows[terms] = find(task, positions[k], MOE_RESULTS, MOE_RESULTS_IN);
         weights[terms++] = layer->is_backward ? 1 : records[positions[k]].weight;
+    }
+    if (mw_moe_data(task, MOE_ADDEND)) {
+        rows[terms] = mw_moe_row(mw_moe_view(task, MOE_ADDEND), token);
+        weights[terms++] = 1;
     }
     const mw_view *sum = mw_moe_view(task, MOE_SUM);
     mw_moe_settings_of(task)->kernels->sum_rows(rows, weights, terms, sum->columns,
@@ -69,7 +73,7 @@ static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region 
     (void)access;
     const mw_tensor *tensors = mw_moe_layer_of(task)->tensors;
     if (tensor != tensors[MOE_SUM] && tensor != tensors[MOE_ROUTING_GRADIENT] &&
-        tensor != tensors[MOE_POSITIONS])
+        tensor != tensors[MOE_POSITIONS] && tensor != tensors[MOE_ADDEND])
         return;
     mw_region tokens = tokens_of(task);
     region->row = tokens.row;

@@ -33,6 +33,7 @@ typedef enum mw_moe_port {
     MOE_SAVED, /* For each row, (g, u). */
 
     /* At home. */
+    MOE_ADDEND,      /* Another operator's, if any: float32 [T, H], the last term of MOE_SUM. */
     MOE_POSITIONS,   /* For each slot; -1 if it is masked. */
     MOE_RECORDS,     /* For each position, an mw_moe_record. */
     MOE_STARTS,      /* For each rank and the end, the first position that goes there. */

@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "ops/moe/arguments.h"
 #include "ops/moe/graph.h"
@@ -11,7 +10,7 @@ enum {
     FORWARD,
     BACKWARD,
     LAYER_TERMS_BYTES = 400,
-    CALL_TERMS_BYTES = 600
+    CALL_TERMS_BYTES = LAYER_TERMS_BYTES + MOE_CALL_TERMS_BYTES
 };
 
 struct mw_moe {
@@ -142,31 +141,13 @@ static mw_status bind_inputs(const mw_moe_layer *layer, const mw_moe_inputs *giv
     return mw_moe_bind_inputs(layer, inputs, arguments);
 }
 
-static void write_backward_terms(char *end, unsigned wanted, const mw_moe_saved *saved)
-{
-    static const char *const names[] = {" x",    " routing_weights", " gate_up",
-                                        " down", " gate_up_bias",    " down_bias"};
-    end = stpcpy(end, "\nwanted gradients (");
-    for (size_t bit = 0; bit < sizeof names / sizeof *names; bit++)
-        if (wanted >> bit & 1)
-            end = stpcpy(end, names[bit]);
-    end = stpcpy(end, " )\n");
-    if (saved)
-        snprintf(end, 64, "the values saved by forward pass %" PRId64, mw_saved_launch(saved));
-    else
-        stpcpy(end, "no saved values");
-}
-
 /* `call` has the options, the place for saved values and any refusal. */
 static mw_status run(mw_moe *moe, int direction, const mw_moe_arguments *arguments,
                      const mw_moe_saved *saved, mw_call call)
 {
     char terms[CALL_TERMS_BYTES];
     if (moe->layers[direction].shape.ranks > 1) {
-        char *end = stpcpy(stpcpy(terms, moe->terms), "dtype ");
-        end = stpcpy(end, mw_dtype_name(arguments->dtype));
-        if (direction == BACKWARD)
-            write_backward_terms(end, arguments->settings.wanted, saved);
+        mw_moe_write_call_terms(&moe->layers[direction], moe->terms, arguments, saved, terms);
         call.terms = terms;
     }
     call.size = sizeof call;
@@ -196,14 +177,8 @@ static mw_status bind_backward(const mw_moe *moe, const mw_moe_saved *saved,
                                const mw_moe_gradients *given, mw_moe_arguments *arguments)
 {
     const mw_moe_layer *layer = &moe->layers[BACKWARD];
-    if (saved && !mw_saved_is_from(saved, moe->programs[FORWARD]))
-        return mw_fail(MW_ERROR_ARGUMENT, "the saved values are from another layer");
-    mw_view kept = mw_saved_view(saved, moe->layers[FORWARD].tensors[MOE_SAVED]);
-    if (saved && mw_saved_tag(saved) != arguments->tokens)
-        return mw_fail(MW_ERROR_ARGUMENT,
-                       "tokens is %" PRId64 ", and the saved values are for %" PRId64,
-                       arguments->tokens, mw_saved_tag(saved));
-    arguments->by_port[MOE_SAVED] = (mw_argument){layer->tensors[MOE_SAVED], kept};
+    MW_TRY(
+        mw_moe_bind_saved(layer, &moe->layers[FORWARD], moe->programs[FORWARD], saved, arguments));
     if (!given)
         return mw_fail(MW_ERROR_ARGUMENT, "gradients is null");
     mw_moe_gradients gradients;

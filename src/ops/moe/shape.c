@@ -65,3 +65,28 @@ void mw_moe_write_terms(const char *name, const mw_moe_shape *shape, char *terms
              shape->top_k, mw_activation_name(activation->kind), activation->limit,
              activation->alpha, activation->up_limit, shape->interleaved);
 }
+
+static void write_backward_terms(char *end, unsigned wanted, const mw_moe_saved *saved)
+{
+    static const char *const names[] = {" x",    " routing_weights", " gate_up",
+                                        " down", " gate_up_bias",    " down_bias"};
+    end = stpcpy(end, "\nwanted gradients (");
+    for (size_t bit = 0; bit < sizeof names / sizeof *names; bit++)
+        if (wanted >> bit & 1)
+            end = stpcpy(end, names[bit]);
+    end = stpcpy(end, " )\n");
+    if (saved)
+        snprintf(end, 64, "the values saved by forward pass %" PRId64, mw_saved_launch(saved));
+    else
+        stpcpy(end, "no saved values");
+}
+
+void mw_moe_write_call_terms(const mw_moe_layer *layer, const char *layer_terms,
+                             const mw_moe_arguments *arguments, const mw_moe_saved *saved,
+                             char *terms)
+{
+    char *end = stpcpy(stpcpy(terms, layer_terms), "dtype ");
+    end = stpcpy(end, mw_dtype_name(arguments->dtype));
+    if (layer->is_backward)
+        write_backward_terms(end, arguments->settings.wanted, saved);
+}

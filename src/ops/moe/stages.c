@@ -206,8 +206,8 @@ void mw_moe_add_stages(mw_graph *graph, const mw_kernels *kernels, mw_moe_layer 
                               .reads = {MOE_RESULTS, MOE_SCORES, MOE_SEGMENTS}});
     stage combine = {"combine", &mw_moe_task_combine, .writes = {MOE_SUM, MOE_ROUTING_GRADIENT},
                      .reads = {MOE_POSITIONS, MOE_RECORDS, MOE_STARTS, MOE_OWN_ROWS, MOE_RESULTS,
-                               MOE_RESULTS_IN, MOE_SCORES, MOE_SCORES_IN},
-                     .scratch_bytes = layer->shape.top_k * 16};
+                               MOE_RESULTS_IN, MOE_SCORES, MOE_SCORES_IN, MOE_ADDEND},
+                     .scratch_bytes = (layer->shape.top_k + 1) * 16};
     add(&b, &combine, 0, (mw_stage_spec){.tile_table = layer->tensors[MOE_COMBINE]});
     if (layer->is_backward)
         add_late_gradients(&b);

@@ -21,3 +21,5 @@ mw_moe_test_again(values checked MEGAWEAVE_CHECK=1)
 
 mw_test(mhc mhc/reference.c mhc/test_mhc.c)
 target_link_libraries(test_mhc PRIVATE test_support)
+mw_test(block test_block.c)
+target_link_libraries(test_block PRIVATE test_support)

@@ -1,0 +1,206 @@
+"""The PyTorch module."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from megaweave import _autograd
+from megaweave._operator import option
+from megaweave._workspace import Placement
+from megaweave.block import _sharded
+from megaweave.block._layer import SHARED, Layer, Options
+from megaweave.experts._operands import PARTS
+from megaweave.experts._options import LAYOUTS
+from megaweave.gate import MegaGate
+
+if TYPE_CHECKING:
+    from megaweave._workspace import AnyGroup
+
+
+_PARAMETERS = PARTS + SHARED
+
+
+def _members(module: nn.Module, names: tuple[str, ...]) -> list[Any]:
+    """Its parameters of these names. A module's own look-up takes a microsecond for each."""
+    own = module._parameters
+    return [own[name] if name in own else getattr(module, name) for name in names]
+
+
+def _check_gate(gate: object) -> None:
+    if not isinstance(gate, MegaGate):
+        raise TypeError(f"gate must be a MegaGate, not {type(gate).__name__}")
+
+
+class MegaMoe(nn.Module):
+    """A gate, routed experts and a shared expert, with their parameters.
+
+    Args:
+        ep_group: The ranks over which the routed experts are spread, as for MegaMoeExperts. Each
+            rank holds its own experts, and all of the gate and the shared expert.
+        activation: Of all experts. It and the `swiglu_` options are as for MegaMoeExperts.
+        gate: None makes a MegaGate with the default options.
+        shared_intermediate_size: 0 is no shared expert. Several are one, with their sizes' sum.
+        shared_gate: Whether sigmoid(x @ shared_gate.T) multiplies the shared expert's output.
+        expert_bias: Whether the routed experts have biases.
+        layout: Of the routed experts' weights: "out_in" or "in_out".
+        interleaved: The routed experts' first outputs are g0 u0 g1 u1 and so on.
+        recompute: Save no pre-activation values, and compute them again in the backward pass.
+        name: What the ranks compare, to notice that they are calling different layers.
+        dtype: Of the parameters that it makes.
+    """
+
+    hidden_size: int = option("hidden_size")
+    intermediate_size: int = option("intermediate_size")
+    num_experts: int = option("num_experts")
+    top_k: int = option("top_k")
+    activation: str = option("activation")
+    shared_intermediate_size: int = option("shared_intermediate_size")
+    layout: str = option("layout")
+    name: str = option("name")
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        ep_group: AnyGroup = None,
+        activation: str = "swiglu",
+        swiglu_limit: float | None = None,
+        *,
+        gate: MegaGate | None = None,
+        shared_intermediate_size: int = 0,
+        shared_gate: bool = False,
+        expert_bias: bool = False,
+        swiglu_alpha: float | None = None,
+        swiglu_up_limit: float | None = None,
+        layout: str = "out_in",
+        interleaved: bool = False,
+        recompute: bool = False,
+        name: str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if layout not in LAYOUTS:
+            raise ValueError(f"layout is {layout!r}; it must be one of {LAYOUTS}")
+        placement = Placement(ep_group)
+        if gate is None:
+            gate = MegaGate(hidden_size, num_experts, top_k, dtype=dtype)
+        _check_gate(gate)
+        options = Options(
+            *(hidden_size, intermediate_size, num_experts, top_k),
+            *(activation, swiglu_limit, swiglu_alpha, swiglu_up_limit),
+            layout=layout,
+            interleaved=interleaved,
+            name=f"block {placement.next_layer()}" if name is None else str(name),
+            gate=gate._layer.options,
+            shared_intermediate_size=shared_intermediate_size,
+            shared_gate=bool(shared_gate),
+        )
+        self._layer = Layer(options, placement)
+        self.recompute = recompute
+        self.gate = gate
+        shapes: list[Any] = self._layer.routed.shapes(LAYOUTS.index(layout))
+        shapes[2:] = shapes[2:] if expert_bias else (None, None)
+        for part, shape in zip(_PARAMETERS, shapes + options.shared_shapes(), strict=True):
+            self.register_parameter(part, shape and nn.Parameter(torch.empty(shape, dtype=dtype)))
+        self.register_state_dict_post_hook(_sharded.label_state)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(_sharded.select_state)  # type: ignore[no-untyped-call]
+        _sharded.track(self)
+        self.reset_parameters()
+
+    @classmethod
+    def from_module(
+        cls, block: nn.Module, ep_group: AnyGroup = None, *, name: str | None = None
+    ) -> MegaMoe:
+        """A layer that computes what a transformers MoE block does, with that block's own
+        parameters. On several ranks, it has copies of this rank's routed experts instead.
+
+        Raises a ValueError that names the module which it cannot reproduce.
+        """
+        from megaweave.block import _adopt
+
+        options, parameters = _adopt.identify(block)
+        with torch.device("meta"):
+            layer = cls(ep_group=ep_group, name=name, **options)
+        local = layer.local_experts
+        for part, parameter in parameters.items():
+            if part in PARTS and len(local) < layer.num_experts:
+                own = parameter.detach()[local.start : local.stop].clone()
+                parameter = nn.Parameter(own, parameter.requires_grad)
+            setattr(layer, part, parameter)
+        return layer.train(block.training)
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """The experts' weights start as those of a torch.nn.Linear, and their biases at zero. One
+        seed gives the same experts on any number of ranks."""
+        gate_up, down, *biases = (getattr(self, part) for part in PARTS)
+        if gate_up.is_meta:
+            return
+        for weight in (getattr(self, part) for part in SHARED):
+            if weight is not None:
+                weight.uniform_(-(weight.shape[1] ** -0.5), weight.shape[1] ** -0.5)
+        seed = int(torch.randint(1 << 31, (), device="cpu"))
+        for place, expert in enumerate(self.local_experts):
+            generator = torch.Generator(gate_up.device).manual_seed(seed + expert)
+            for weight, inputs in ((gate_up, self.hidden_size), (down, self.intermediate_size)):
+                weight[place].uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
+        for bias in biases:
+            if bias is not None:
+                bias.zero_()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The gate's options are compiled into the block's graph.
+        if name == "gate":
+            _check_gate(value)
+            options, placement = self._layer.options, self._layer.placement
+            if value._layer.options != options.gate:
+                options = dataclasses.replace(options, gate=value._layer.options)
+                self._layer = Layer(options, placement)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _sharded.track(self)
+
+    @property
+    def ep_group(self) -> AnyGroup:
+        return self._layer.placement.group
+
+    @ep_group.setter
+    def ep_group(self, group: AnyGroup) -> None:
+        old, new = self._layer.placement, Placement(group)
+        if (old.rank, old.size) != (new.rank, new.size):
+            raise ValueError(
+                f"the layer holds the experts of rank {old.rank} of {old.size}, so it cannot "
+                f"become rank {new.rank} of {new.size}"
+            )
+        self._layer = Layer(self._layer.options, new)
+
+    @property
+    def local_experts(self) -> range:
+        """The routed experts that this rank holds."""
+        return self._layer.local_experts
+
+    def forward(
+        self, x: Tensor, image_mask: Tensor | None = None, *, output_router_logits: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Returns y, in the shape and dtype of x [..., H]. With `output_router_logits`, it returns
+        y and the gate's logits [T, E] in float32, through which gradients flow too."""
+        layer = self._layer
+        operands = (*self.gate._operands(x, image_mask), *_members(self, _PARAMETERS))
+        y, logits, _, _ = _autograd.call(layer, operands, (*layer.flags, int(self.recompute)))
+        return (y, logits) if output_router_logits else y
+
+    def refuse(self, reason: str) -> None:
+        """Stands in for a call that this rank cannot make. The others' calls raise `reason`."""
+        self._layer.placement.workspace().refuse(str(reason))
+
+    def extra_repr(self) -> str:
+        sizes = ("hidden_size", "intermediate_size", "shared_intermediate_size", "activation")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in (*sizes, "local_experts"))

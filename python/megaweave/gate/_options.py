@@ -1,0 +1,50 @@
+"""A gate's fixed options."""
+
+import dataclasses
+import numbers
+import struct
+
+from megaweave._checks import check_size
+
+SCORINGS = ("sqrtsoftplus", "softmax", "sigmoid")
+GROUP_SCORES = ("top2", "max")
+
+_MW_GATE_OPTIONS = struct.Struct("N5q3if")
+_ALWAYS, _NEVER = 1, 2
+
+
+def _index(name: str, value: str, choices: tuple[str, ...]) -> int:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; it must be one of {choices}")
+    return choices.index(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    hidden_size: int
+    num_experts: int
+    top_k: int
+    scoring_func: str
+    routed_scaling_factor: float
+    vision_enabled: bool
+    normalize: bool
+    num_groups: int
+    top_groups: int
+    group_score: str
+
+    def pack(self) -> bytes:
+        """An mw_gate_options. The library checks what this does not."""
+        factor = self.routed_scaling_factor
+        if not isinstance(factor, numbers.Real):
+            raise TypeError(f"routed_scaling_factor must be a number, not {type(factor).__name__}")
+        if not 1e-37 < abs(factor) < 1e38:
+            raise ValueError(f"routed_scaling_factor is {factor}; it must be finite, and not zero")
+        sizes = ("hidden_size", "num_experts", "top_k", "num_groups", "top_groups")
+        return _MW_GATE_OPTIONS.pack(
+            _MW_GATE_OPTIONS.size,
+            *(check_size(name, getattr(self, name)) for name in sizes),
+            _index("group_score", self.group_score, GROUP_SCORES),
+            _index("scoring_func", self.scoring_func, SCORINGS),
+            _ALWAYS if self.normalize else _NEVER,
+            factor,
+        )

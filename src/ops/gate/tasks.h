@@ -1,0 +1,35 @@
+/* The gate's tasks beside its products. Their constants are an mw_gate_shape. */
+#ifndef MW_OPS_GATE_TASKS_H
+#define MW_OPS_GATE_TASKS_H
+
+#include "ops/gate/layer.h"
+
+/* What normalising adds to the sum of a token's chosen scores. */
+#define GATE_EPSILON 1e-20
+
+/* scores.c: the scores of one token's logits. */
+void mw_gate_score(const mw_gate_shape *shape, const float *logits, float *scores);
+
+/* choose.c: from logits to ids and weights. */
+enum {
+    CHOOSE_WEIGHTS,
+    CHOOSE_IDS,
+    CHOOSE_LOGITS,
+    CHOOSE_BIAS,
+    CHOOSE_BIAS_VL,
+    CHOOSE_MASK
+};
+extern const mw_task_type mw_gate_task_choose;
+int64_t mw_gate_choose_scratch(const mw_gate_shape *shape);
+
+/* gradient.c: the whole gradient of the logits. Scratch holds a float for each expert. */
+enum {
+    BACK_TOTAL,
+    BACK_LOGITS,
+    BACK_IDS,
+    BACK_DLOGITS,
+    BACK_DWEIGHTS
+};
+extern const mw_task_type mw_gate_task_back_choose;
+
+#endif

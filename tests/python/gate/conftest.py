@@ -1,0 +1,1 @@
+from experts.conftest import one_thread  # noqa: F401
