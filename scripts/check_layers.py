@@ -15,7 +15,7 @@ LAYERS = ("base", "kernels", "shmem", "graph", "runtime", "cuda", "diagnostics",
 APART = {"graph": {"shmem"}, "shmem": {"kernels"}}
 
 # The layers that a layer sees through their public headers alone.
-PUBLIC_ONLY = {"ops": {"graph", "runtime", "shmem"}}
+PUBLIC_ONLY = {"ops": {"graph", "runtime", "shmem", "diagnostics"}}
 
 # The layer of each public header, by the first word of its name.
 PUBLIC = {
@@ -33,6 +33,8 @@ PUBLIC = {
     "mhc": "ops",
     "block": "ops",
     "gate": "ops",
+    "adapter": "diagnostics",
+    "diagnostics": "diagnostics",
     "moe": "ops",
     "stages": "ops",
     "megaweave": "ops",

@@ -7,6 +7,8 @@
 
 #include "megaweave/activation.h"
 #include "megaweave/block.h"
+#include "megaweave/adapter.h"
+#include "megaweave/diagnostics.h"
 #include "megaweave/dtype.h"
 #include "megaweave/gate.h"
 #include "megaweave/graph.h"

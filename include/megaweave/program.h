@@ -53,6 +53,10 @@ MW_API mw_status mw_program_create(mw_workspace *workspace, const mw_image *imag
 /* Takes null. */
 MW_API void mw_program_destroy(mw_program *program);
 
+/* Copies a name by which traces and dumps tell this program from others of its graph, such as
+ * "layer 3". Call it once, before the first launch. A null label is none. */
+MW_API mw_status mw_program_label(mw_program *program, const char *label);
+
 /* It lasts as long as the program. */
 MW_API const mw_image *mw_program_image(const mw_program *program);
 

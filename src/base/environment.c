@@ -12,7 +12,7 @@
 #define DEFAULT_TIMEOUT 600.0
 
 static const char *const known[] = {
-    "ENDPOINT", "HEAP_LIMIT", "CHECK",         "ISA",       "JOB",     "RANK",
+    "ENDPOINT", "HEAP_LIMIT", "CHECK",         "ISA",       "JOB",     "PROFILE",   "RANK",
     "RANKS",    "SECRET",     "SHMEM_LIBRARY", "SHMEM_TLS", "TIMEOUT", "TRANSPORT",
 };
 

@@ -22,8 +22,12 @@
 #define MW_TASK_ANNOUNCE "mw.announce"
 #define MW_TASK_AGREE "mw.agree"
 
+/* In any but the first, a launch has a diagnostic buffer. */
 typedef enum mw_image_mode {
-    MW_MODE_NORMAL = 0
+    MW_MODE_NORMAL = 0,
+    MW_MODE_PROFILE = 1,
+    MW_MODE_DUMP = 2,
+    MW_MODES
 } mw_image_mode;
 
 /* What a stage needs from other ranks before it is ready. */

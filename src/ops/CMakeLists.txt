@@ -1,4 +1,4 @@
-mw_layer(ops SOURCES moe/arguments.c moe/combine.c moe/exchange.c moe/gradients.c moe/moe.c
+mw_layer(ops SOURCES moe/adapter.c moe/arguments.c moe/combine.c moe/exchange.c moe/gradients.c moe/moe.c
                      moe/plan.c moe/products.c moe/route.c moe/shape.c moe/stages.c moe/tensors.c
                      moe/tiling.c)
 target_sources(mw_ops PRIVATE activation.c stages/across_ranks.c stages/common.c stages/matmul.c

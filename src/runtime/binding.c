@@ -16,8 +16,7 @@ static mw_mark *mark_of(const mw_launch *launch, mw_tensor tensor)
     return (mw_mark *)launch->workspace->marks.data + launch->program->marks[tensor];
 }
 
-/* The rows that the graph gives a tensor, or -1 if it leaves them to the argument. */
-static int64_t graph_rows(const mw_launch *launch, mw_tensor number)
+int64_t mw_binding_rows(const mw_launch *launch, mw_tensor number)
 {
     const mw_image_tensor *tensor = &launch->image.tensors[number];
     if (tensor->rows)
@@ -56,7 +55,7 @@ static mw_status shape_argument(const mw_launch *launch, mw_tensor number, bool 
     if (tensor->dtype != MW_ANY_DTYPE && view->dtype != (mw_dtype)tensor->dtype)
         return mw_fail(MW_ERROR_ARGUMENT, "is %s, where %s is needed", mw_dtype_name(view->dtype),
                        mw_dtype_name((mw_dtype)tensor->dtype));
-    MW_TRY(fit("rows", graph_rows(launch, number), &view->rows));
+    MW_TRY(fit("rows", mw_binding_rows(launch, number), &view->rows));
     MW_TRY(fit("columns", tensor->columns ? tensor->columns : -1, &view->columns));
     if (!view->stride)
         view->stride = view->columns;
@@ -127,7 +126,7 @@ static void shape_own(mw_launch *launch, const mw_call *call, mw_tensor number, 
     *view = (mw_view){.dtype = tensor->dtype == MW_ANY_DTYPE
                                    ? launch->program->views[tensor->like].dtype
                                    : (mw_dtype)tensor->dtype,
-                      .rows = graph_rows(launch, number),
+                      .rows = mw_binding_rows(launch, number),
                       .columns = tensor->columns,
                       .stride = tensor->columns};
     add_need(need_of(launch, tensor, needs), view_bytes(view));

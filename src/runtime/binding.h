@@ -10,6 +10,9 @@ typedef struct mw_needs {
     int saved_tensors;
 } mw_needs;
 
+/* The rows that the graph gives a tensor, or -1 if it leaves them to the argument. */
+int64_t mw_binding_rows(const mw_launch *launch, mw_tensor number);
+
 /* Checks the arguments against the ports and shapes all views. When `reserving`, data may be null,
  * and arguments raise marks. */
 mw_status mw_binding_shape(mw_launch *launch, const mw_call *call, bool reserving, mw_needs *needs);

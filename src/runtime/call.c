@@ -6,6 +6,7 @@
 #include "runtime/binding.h"
 #include "runtime/checker.h"
 #include "runtime/headers.h"
+#include "runtime/hook.h"
 #include "runtime/saved.h"
 #include "runtime/schedule.h"
 
@@ -16,6 +17,7 @@ enum {
 
 typedef struct attempt {
     mw_launch launch;
+    mw_program *program;
     const mw_call *call;
     bool reserving;
     bool agreed; /* An earlier attempt has shown that all ranks make the same call. */
@@ -83,13 +85,21 @@ static mw_status reserve_private(attempt *a, const mw_needs *needs)
     return MW_OK;
 }
 
-static mw_status execute(mw_launch *launch)
+static mw_status execute(mw_program *program, mw_launch *launch)
 {
+    const mw_hook *hook = atomic_load_explicit(&mw_hook_installed, memory_order_acquire);
+    if (hook && hook->captures())
+        hook->prepare(program, launch);
     mw_launch_execute(launch);
     /* The process may exit next, and other ranks still need what it has put. */
-    if (launch->outcome == MW_DONE && launch->workspace->group)
-        return mw_group_drain(launch->workspace->group);
-    mw_status status = mw_failure_raise(&launch->failure);
+    mw_status status = launch->outcome == MW_DONE && launch->workspace->group
+                           ? mw_group_drain(launch->workspace->group)
+                           : MW_OK;
+    if (status != MW_OK)
+        mw_failure_keep(&launch->failure, status);
+    if (launch->probe)
+        launch->probe->finish(launch->probe, launch);
+    status = mw_failure_raise(&launch->failure);
     if (launch->outcome != MW_FAILED || !launch->workspace->group)
         return status;
     if (!launch->announced && status != MW_ERROR_CANCELLED)
@@ -112,7 +122,7 @@ static mw_status try_launch(attempt *a)
     status = reserve_private(a, &needs);
     if (status != MW_OK)
         return refuse(launch, status);
-    return a->reserving ? mw_headers_exchange(launch) : execute(launch);
+    return a->reserving ? mw_headers_exchange(launch) : execute(a->program, launch);
 }
 
 static mw_status call_locked(mw_program *program, const mw_call *call, bool reserving)
@@ -125,6 +135,7 @@ static mw_status call_locked(mw_program *program, const mw_call *call, bool rese
                                 .workspace = workspace,
                                 .call = reserving ? "reserve" : image->blob + image->image->name,
                                 .terms = call->terms ? call->terms : ""},
+                     .program = program,
                      .call = call,
                      .reserving = reserving,
                      .agreed = agreed};

@@ -4,12 +4,15 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/hash.h"
+#include "runtime/hook.h"
 #include "runtime/watch.h"
 
 /* The terms follow, and then the note. */
 typedef struct header {
     uint64_t protocol;
     uint64_t layout;
+    uint64_t tag;
     int64_t note_offset;
     char terms[];
 } header;
@@ -27,6 +30,7 @@ static mw_status post(mw_launch *launch, const mw_view *note)
     size_t note_bytes = (size_t)(note->rows * note->columns) * mw_dtype_size(note->dtype);
     *ours = (header){.protocol = launch->image.image->protocol,
                      .layout = launch->layout,
+                     .tag = workspace->tag,
                      .note_offset = mw_round_up((int64_t)(sizeof *ours + terms_bytes), 8)};
     strncpy(ours->terms, launch->terms, (size_t)ours->note_offset - sizeof *ours);
     if (note_bytes)
@@ -84,7 +88,12 @@ static mw_status announce(const mw_task *task)
     mw_launch *launch = mw_worker_of(task)->launch;
     for (int64_t i = 0; i < task->ranks * launch->signal_stride; i++)
         __atomic_store_n(&launch->signals[i], 0, __ATOMIC_RELAXED);
-    return post(launch, &task->views[launch->image.image->note]);
+    int64_t began = mw_launch_is_profiled(launch) ? mw_now() : 0;
+    MW_TRY(post(launch, &task->views[launch->image.image->note]));
+    for (int step = 1; began && step < task->ranks; step++)
+        mw_probe_put(mw_worker_of(task), began,
+                     (mw_transfer){.count = 1, .peer = (task->rank + step) % task->ranks});
+    return MW_OK;
 }
 
 static mw_status agree(const mw_task *task)
@@ -112,6 +121,15 @@ const void *mw_task_note(const mw_task *task, int rank)
         return NULL;
     const header *theirs = header_of(mw_worker_of(task)->launch->workspace, rank);
     return (const char *)theirs + theirs->note_offset;
+}
+
+uint64_t mw_headers_identity(const mw_launch *launch)
+{
+    if (!launch->workspace->group ||
+        (launch->outcome != MW_DONE && launch->outcome != MW_LACKS_ROOM))
+        return 0;
+    return mw_hash(header_of(launch->workspace, 0)->tag, &launch->step.number,
+                   sizeof launch->step.number);
 }
 
 static bool lacks_header(const mw_step *step, int rank, mw_shortfall *shortfall)

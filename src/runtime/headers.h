@@ -14,6 +14,10 @@ const mw_task_type *mw_headers_task(const char *name);
 /* Exchanges and compares the headers of `launch` without running it. */
 mw_status mw_headers_exchange(mw_launch *launch);
 
+/* For a launch that has just ended: a number that it has on all its ranks, and that no other launch
+ * of any group has. 0 on one rank, and after a failure. */
+uint64_t mw_headers_identity(const mw_launch *launch);
+
 /* Sends `reason` in place of a header, and waits for the others' so as to stay in step. Unless it
  * fails, it keeps the thread's last error. `cancel` may be null. */
 mw_status mw_headers_refuse(mw_workspace *workspace, const char *reason, const mw_cancel *cancel);

@@ -15,6 +15,12 @@ struct mw_program {
     const mw_task_type **types; /* For each stage. */
     int32_t *marks;             /* For each tensor with a capacity: its mark in the workspace. */
     mw_view *views;             /* For each tensor, in the current launch. */
+    char *label;                /* Or null. */
+
+    /* What the diagnostics have built for it, under the workspace's lock. Null until a tool asks.
+     */
+    struct mw_prepared *prepared;
+    void (*release_prepared)(struct mw_prepared *prepared);
 };
 
 /* Set when the run's event fires, so it needs no clearing between launches. */
@@ -40,6 +46,8 @@ typedef enum mw_outcome {
 typedef struct mw_launch {
     const mw_program *program;
     mw_sections image;
+    mw_image_mode mode; /* The image's. */
+    struct mw_probe *probe;
     mw_workspace *workspace;
     mw_launch_options options;
     mw_bell *bell;
@@ -87,6 +95,17 @@ static inline mw_worker *mw_worker_of(const mw_task *task)
 
 /* Ends the launch, unless it has ended. A `status` other than MW_OK is kept, with its message. */
 void mw_launch_end(mw_launch *launch, mw_outcome outcome, mw_status status);
+
+/* Where a program's workers run, for traces and dumps. */
+#define MW_DEVICE_NAME "cpu"
+
+/* Makes the launch read `image`, which is its program's in another mode, and outlives the launch.
+ * These workers read it where it is. */
+static inline void mw_launch_place_image(mw_launch *launch, const mw_image *image)
+{
+    launch->image = mw_image_sections(image);
+    launch->mode = (mw_image_mode)image->mode;
+}
 
 /* Runs the bound launch on its workers, until it has an outcome. */
 void mw_launch_execute(mw_launch *launch);

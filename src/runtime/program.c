@@ -1,5 +1,6 @@
 /* Making an image ready to run. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "runtime/headers.h"
 #include "runtime/registry.h"
@@ -76,12 +77,24 @@ void mw_program_destroy(mw_program *program)
 {
     if (!program)
         return;
+    if (program->prepared)
+        program->release_prepared(program->prepared);
     mw_workspace_release(program->workspace);
+    free(program->label);
     mw_image_destroy(program->image);
     free((void *)program->types);
     free(program->marks);
     free(program->views);
     free(program);
+}
+
+mw_status mw_program_label(mw_program *program, const char *label)
+{
+    if (!program || program->label)
+        return mw_fail(MW_ERROR_ARGUMENT, "the program is null, or has a label already");
+    if (label && !(program->label = strdup(label)))
+        return mw_fail(MW_ERROR_MEMORY, "out of memory for a program's label");
+    return MW_OK;
 }
 
 const mw_image *mw_program_image(const mw_program *program)

@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/clock.h"
+#include "runtime/hook.h"
 #include "runtime/regions.h"
 
 enum {
@@ -75,6 +77,13 @@ static bool lacks_signal(const mw_launch *launch, int32_t run, int rank, mw_shor
     return seen < wanted;
 }
 
+int64_t mw_schedule_wanted(const mw_launch *launch, int32_t run, int rank)
+{
+    mw_shortfall shortfall;
+    lacks_signal(launch, run, rank, &shortfall);
+    return (int64_t)shortfall.wanted;
+}
+
 static bool has_arrived(const mw_launch *launch, int32_t run)
 {
     mw_shortfall shortfall;
@@ -104,6 +113,8 @@ static void open_run(mw_launch *launch, int32_t run, int32_t *ended)
 {
     const mw_image_stage *stage = stage_of(launch, run);
     mw_run_state *state = &launch->runs[run];
+    if (mw_launch_is_profiled(launch) && stage->wait != MW_WAIT_NONE)
+        launch->probe->notes[run].landed = mw_now();
     state->tiles = count_tiles(launch, stage, run - stage->first_run);
     if (state->tiles) {
         atomic_store_explicit(&state->claimed, 0, memory_order_relaxed);
@@ -115,15 +126,19 @@ static void open_run(mw_launch *launch, int32_t run, int32_t *ended)
     }
 }
 
-static void fire(mw_launch *launch, int32_t number, int32_t *ended)
+static void fire(mw_launch *launch, int32_t number, int32_t cause, int32_t *ended)
 {
     const mw_image_event *event = &launch->image.events[number];
     if (number == 0)
         mw_launch_end(launch, MW_DONE, MW_OK);
     for (int32_t run = event->first_run; run < event->first_run + event->runs; run++) {
+        if (mw_launch_is_profiled(launch))
+            launch->probe->notes[run].cause = cause;
         if (stage_of(launch, run)->wait == MW_WAIT_NONE || has_arrived(launch, run)) {
             open_run(launch, run, ended);
         } else {
+            if (mw_launch_is_profiled(launch))
+                launch->probe->notes[run].parked = mw_now();
             atomic_fetch_add_explicit(&launch->parked_runs, 1, memory_order_relaxed);
             set_bit(launch->parked, launch->image.runs[run].position);
         }
@@ -146,11 +161,12 @@ static bool signal_event(mw_launch *launch, int32_t number)
 static void propagate(mw_launch *launch, int32_t ended)
 {
     while (ended != NO_RUN) {
+        int32_t cause = ended;
         const mw_image_run *run = &launch->image.runs[ended];
         ended = launch->runs[ended].next;
         for (int32_t i = run->first_link; i < run->first_link + run->links; i++)
             if (signal_event(launch, launch->image.links[i]))
-                fire(launch, launch->image.links[i], &ended);
+                fire(launch, launch->image.links[i], cause, &ended);
     }
     mw_bell_ring(launch->bell);
 }
@@ -160,7 +176,7 @@ void mw_schedule_start(mw_launch *launch)
     int32_t ended = NO_RUN;
     for (int32_t event = 0; event < launch->image.image->events.count; event++)
         if (!launch->image.events[event].threshold)
-            fire(launch, event, &ended);
+            fire(launch, event, NO_RUN, &ended);
     propagate(launch, ended);
 }
 

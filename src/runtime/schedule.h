@@ -29,6 +29,9 @@ void mw_schedule_finish(mw_worker *worker);
 /* Makes ready the parked runs whose signals have come. */
 void mw_schedule_poll(mw_launch *launch);
 
+/* The count that a run which waits for an arrival needs from `rank`. */
+int64_t mw_schedule_wanted(const mw_launch *launch, int32_t run, int rank);
+
 /* Finds a parked run that lacks a signal from `rank`. */
 bool mw_schedule_awaits(const mw_launch *launch, int rank, mw_shortfall *shortfall);
 

@@ -2,6 +2,9 @@
 
 #include <string.h>
 
+#include "base/clock.h"
+#include "runtime/hook.h"
+
 /* Where other ranks count what this one has sent them of `tensor`. */
 static uint64_t *our_signals(const mw_launch *launch, mw_tensor tensor)
 {
@@ -48,12 +51,30 @@ mw_status mw_task_put(const mw_task *task, mw_tensor tensor, void *target, const
     }
     mw_shmem *group = launch->workspace->group;
     worker->sent_bytes += (int64_t)bytes;
-    if (!bytes)
-        return signal ? mw_shmem_signal(group, signal, (uint64_t)count, MW_SIGNAL_ADD, rank)
-                      : MW_OK;
-    return signal ? mw_shmem_put_signal(group, target, source, bytes, signal, (uint64_t)count,
-                                        MW_SIGNAL_ADD, rank)
-                  : mw_shmem_put(group, target, source, bytes, rank);
+    int64_t began = mw_launch_is_profiled(launch) ? mw_now() : 0;
+    mw_status status = MW_OK;
+    if (signal && bytes)
+        status = mw_shmem_put_signal(group, target, source, bytes, signal, (uint64_t)count,
+                                     MW_SIGNAL_ADD, rank);
+    else if (signal)
+        status = mw_shmem_signal(group, signal, (uint64_t)count, MW_SIGNAL_ADD, rank);
+    else if (bytes)
+        status = mw_shmem_put(group, target, source, bytes, rank);
+    if (began)
+        mw_probe_put(worker, began,
+                     (mw_transfer){(int64_t)bytes, signal ? count : 0, tensor, 0, rank});
+    return status;
+}
+
+static mw_status signal_part(const mw_worker *worker, mw_tensor tensor, int64_t part, int rank)
+{
+    const mw_launch *launch = worker->launch;
+    int64_t began = mw_launch_is_profiled(launch) ? mw_now() : 0;
+    MW_TRY(mw_shmem_signal(launch->workspace->group, our_signals(launch, tensor) + part, 1,
+                           MW_SIGNAL_ADD, rank));
+    if (began)
+        mw_probe_put(worker, began, (mw_transfer){0, 1, tensor, (int32_t)part, rank});
+    return MW_OK;
 }
 
 mw_status mw_sending_signal_all(const mw_worker *worker)
@@ -68,9 +89,8 @@ mw_status mw_sending_signal_all(const mw_worker *worker)
         mw_range parts = mw_access_parts(access, tensor, task->group, worker->stage->groups);
         for (int step = 1; step < task->ranks; step++)
             for (int64_t part = parts.first; part < parts.end; part++)
-                MW_TRY(mw_shmem_signal(launch->workspace->group,
-                                       our_signals(launch, access->tensor) + part, 1, MW_SIGNAL_ADD,
-                                       (task->rank + step) % task->ranks));
+                MW_TRY(
+                    signal_part(worker, access->tensor, part, (task->rank + step) % task->ranks));
     }
     return MW_OK;
 }

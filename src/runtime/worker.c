@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "runtime/checker.h"
 #include "runtime/floats.h"
+#include "runtime/hook.h"
 #include "runtime/schedule.h"
 #include "runtime/sending.h"
 #include "runtime/watch.h"
@@ -26,23 +27,61 @@ static bool is_running(const mw_launch *launch)
     return atomic_load_explicit(&launch->outcome, memory_order_relaxed) == MW_RUNNING;
 }
 
-static void run_task(mw_worker *worker)
+static const mw_task_type *type_of(const mw_worker *worker)
 {
-    mw_launch *launch = worker->launch;
-    const mw_task_type *type = launch->program->types[worker->stage - launch->image.stages];
-    mw_status status = launch->checker ? mw_checker_admit(worker) : MW_OK;
-    if (status == MW_OK)
-        status = type->run(&worker->task);
+    return worker->launch->program->types[worker->stage - worker->launch->image.stages];
+}
+
+static void signal_end(mw_worker *worker, mw_status status)
+{
     if (status == MW_OK && worker->stage->signals)
         status = mw_sending_signal_all(worker);
     if (worker->verdict == MW_LACKS_ROOM && status != MW_OK)
         worker->verdict = MW_FAILED;
     if (worker->verdict != MW_RUNNING)
-        mw_launch_end(launch, worker->verdict, status);
+        mw_launch_end(worker->launch, worker->verdict, status);
     else if (status != MW_OK)
-        mw_launch_end(launch, MW_FAILED, status);
+        mw_launch_end(worker->launch, MW_FAILED, status);
     else
         mw_schedule_finish(worker);
+}
+
+static void run_profiled(mw_worker *worker)
+{
+    const mw_task_type *type = type_of(worker);
+    mw_slots *slots = &worker->launch->probe->slots[worker->index];
+    mw_record lost;
+    mw_record *record = mw_probe_record(worker, MW_RECORD_TASK);
+    record = record ? record : &lost;
+    record->flops = type->flops ? type->flops(&worker->task) : 0;
+    record->waited = slots->idle_since;
+    record->began = mw_now();
+    mw_status status = type->run(&worker->task);
+    record->ended = mw_now();
+    signal_end(worker, status);
+    record->signalled = slots->idle_since = mw_now();
+}
+
+static void run_dumped(mw_worker *worker)
+{
+    mw_probe *probe = worker->launch->probe;
+    probe->tile(probe, worker, false);
+    mw_status status = type_of(worker)->run(&worker->task);
+    if (status == MW_OK && worker->verdict == MW_RUNNING)
+        probe->tile(probe, worker, true);
+    signal_end(worker, status);
+}
+
+static void run_task(mw_worker *worker)
+{
+    const mw_launch *launch = worker->launch;
+    mw_status status = launch->checker ? mw_checker_admit(worker) : MW_OK;
+    if (status != MW_OK)
+        signal_end(worker, status);
+    else if (launch->mode == MW_MODE_NORMAL)
+        signal_end(worker, type_of(worker)->run(&worker->task));
+    else
+        (mw_launch_is_profiled(launch) ? run_profiled : run_dumped)(worker);
 }
 
 /* The hook is the host program's code, so it runs in that program's floating-point modes. */

@@ -3,10 +3,14 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "base/clock.h"
 #include "base/environment.h"
 #include "base/error.h"
+#include "base/hash.h"
 #include "runtime/headers.h"
+#include "runtime/hook.h"
 #include "runtime/saved.h"
 #include "shmem/step.h"
 
@@ -75,7 +79,10 @@ mw_status mw_workspace_create(mw_shmem *group, mw_workspace **workspace)
     made->default_workers = mw_default_workers();
     made->checked = check && strcmp(check, "0") != 0;
     made->header = header;
+    int64_t origin[] = {getpid(), (int64_t)(uintptr_t)made, mw_clock_read(CLOCK_REALTIME)};
+    made->tag = mw_hash(MW_HASH_START, origin, sizeof origin);
     make_lock(made);
+    mw_hook_welcome(made);
     *workspace = made;
     return MW_OK;
 }

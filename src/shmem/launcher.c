@@ -50,6 +50,14 @@ static mw_status read_number(const char *name, int *number)
     return MW_OK;
 }
 
+bool mw_launcher_rank(int *rank, int *ranks)
+{
+    for (const launcher *l = launchers; l < launchers + sizeof launchers / sizeof *l; l++)
+        if (value_of(l->rank) && value_of(l->ranks))
+            return read_number(l->rank, rank) == MW_OK && read_number(l->ranks, ranks) == MW_OK;
+    return false;
+}
+
 static mw_key job_key(const launcher *l, const char *secret)
 {
     mw_key key = mw_key_derive_text((mw_key){{0}}, secret);

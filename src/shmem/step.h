@@ -47,6 +47,9 @@ const void *mw_step_payload(const mw_shmem *group, int rank);
  * ends without closing the group or calling exit. Costs nothing on one host. */
 mw_status mw_group_drain(mw_shmem *group);
 
+/* The place in its job that a launcher has given this process, if one has. */
+bool mw_launcher_rank(int *rank, int *ranks);
+
 /* Rung after each signal to this rank, and when the group breaks. */
 mw_bell *mw_group_bell(mw_shmem *group);
 

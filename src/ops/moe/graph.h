@@ -15,4 +15,7 @@
 void mw_moe_add_tensors(mw_graph *graph, mw_moe_layer *layer);
 void mw_moe_add_stages(mw_graph *graph, const mw_kernels *kernels, mw_moe_layer *layer);
 
+/* Tells the dumper what the layer's tensors hold, in whichever graph they are. */
+mw_status mw_moe_register_adapter(void);
+
 #endif

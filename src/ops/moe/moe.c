@@ -71,6 +71,8 @@ mw_status mw_moe_create(mw_workspace *workspace, const mw_moe_options *given, mw
         made->layers[direction].shape = shape;
         made->layers[direction].is_backward = direction;
         status = build(workspace, &made->layers[direction], &made->programs[direction]);
+        if (status == MW_OK)
+            status = mw_program_label(made->programs[direction], options.name);
     }
     if (status == MW_OK)
         *moe = made;

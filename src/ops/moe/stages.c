@@ -197,6 +197,8 @@ static void add_late_gradients(const builder *b)
 void mw_moe_add_stages(mw_graph *graph, const mw_kernels *kernels, mw_moe_layer *layer)
 {
     const builder b = {graph, kernels, layer};
+    if (mw_moe_register_adapter() != MW_OK)
+        mw_graph_refuse(graph, mw_last_error());
     add_routing(&b);
     (layer->is_backward ? add_backward : add_forward)(&b);
     if (layer->shape.ranks > 1)

@@ -1,0 +1,87 @@
+/* What the layer's tensors hold, for the dumper. */
+#include <string.h>
+
+#include "megaweave/adapter.h"
+#include "ops/moe/graph.h"
+#include "ops/moe/tasks.h"
+
+static bool runs(const mw_operand *operand, const mw_task_type *type)
+{
+    return strcmp(operand->task, type->name) == 0;
+}
+
+/* Where two ports share a tensor, this is the first. */
+static mw_moe_port port_of(const mw_moe_layer *layer, mw_tensor tensor)
+{
+    for (int port = MOE_SETTINGS; port < MOE_PORTS; port++)
+        if (layer->tensors[port] == tensor)
+            return (mw_moe_port)port;
+    return MOE_NONE;
+}
+
+/* The backward pass keeps three things in turn in one tensor. */
+static void bind_hidden(const mw_moe_layer *layer, mw_operand *operand)
+{
+    bool is_weighted = runs(operand, &mw_moe_task_parameter_gradient) ||
+                       (runs(operand, &mw_moe_task_back_activation) && operand->is_output);
+    if (is_weighted || layer->job == MOE_JOB_BACK_DOWN || layer->job == MOE_JOB_BACK_ACTIVATION) {
+        operand->name = is_weighted ? "weighted hidden" : "hidden gradient";
+        operand->columns = layer->shape.intermediate;
+    }
+}
+
+/* An expert finds its tokens through addresses, at home or among what has arrived. */
+static void bind_tokens(const mw_moe_layer *layer, mw_moe_port port, mw_operand *operand)
+{
+    operand->use = operand->is_output ? MW_OPERAND_HIDDEN : MW_OPERAND_VALUES;
+    operand->name = port == MOE_X_ROWS ? "x" : "dy";
+    operand->points_to = layer->tensors[port == MOE_X_ROWS ? MOE_X : MOE_DY];
+}
+
+static mw_status bind(mw_operand *operand)
+{
+    const mw_moe_layer *layer = operand->params;
+    mw_moe_port port = port_of(layer, operand->tensor);
+    bool sends = runs(operand, &mw_moe_task_send_tokens);
+    switch (port) {
+    case MOE_X:
+    case MOE_DY:
+        operand->use = sends ? MW_OPERAND_VALUES : MW_OPERAND_HIDDEN;
+        break;
+    case MOE_X_ROWS:
+    case MOE_DY_ROWS:
+        bind_tokens(layer, port, operand);
+        break;
+    case MOE_IDS:
+        operand->use = MW_OPERAND_VALUES;
+        break;
+    case MOE_SAVED:
+        operand->materialize = operand->is_output;
+        break;
+    case MOE_PRE_GRADIENT:
+        if (runs(operand, &mw_moe_task_gate_up))
+            operand->name = "pre-activation";
+        break;
+    case MOE_POSITIONS:
+    case MOE_BOUNDS:
+        break;
+    case MOE_HIDDEN:
+        if (layer->is_backward)
+            bind_hidden(layer, operand);
+        break;
+    default:
+        /* The tables, most of which are only partly filled. */
+        if (port > MOE_SAVED && port < MOE_X_ROWS)
+            operand->use = MW_OPERAND_HIDDEN;
+    }
+    /* These stages declare results and scores, whichever of them the caller wants computed. */
+    if (layer->is_backward && port >= MOE_HIDDEN &&
+        (runs(operand, &mw_moe_task_combine) || runs(operand, &mw_moe_task_return)))
+        operand->use = MW_OPERAND_AUXILIARY;
+    return MW_OK;
+}
+
+mw_status mw_moe_register_adapter(void)
+{
+    return mw_adapter_register(&(mw_adapter){sizeof(mw_adapter), "moe.", bind});
+}
