@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from megaweave._errors import Error
-from megaweave.cli import info, plan
+from megaweave.cli import dump, info, plan, trace
 
 __all__ = ["main"]
 
-_COMMANDS = {"info": info, "plan": plan}
+_COMMANDS = {"info": info, "plan": plan, "trace": trace, "dump": dump}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

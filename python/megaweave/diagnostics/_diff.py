@@ -105,7 +105,8 @@ class Comparison:
         return (
             f", {where}, column {a.column + column}: {ours[row, column]!s} in A (rank "
             f"{piece.rank}), {theirs[row, column]!s} in B (rank {other.rank}); "
-            f"{differs.sum()} of {differs.size} elements differ, by up to {most:.3g}"
+            f"{differs.sum()} of {differs.size} elements differ"
+            + ("" if numpy.isnan(most) else f", by up to {most:.3g}")
         )
 
     def _tensor(self, a: _Sheet, b: _Sheet, same_ranks: bool) -> str | None:

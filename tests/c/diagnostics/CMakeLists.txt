@@ -1,0 +1,5 @@
+foreach(name sessions captures)
+  mw_test(${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE test_support)
+endforeach()
+target_link_options(test_sessions PRIVATE LINKER:--wrap=clock_gettime)
