@@ -40,6 +40,8 @@ def profiling(options: Namespace) -> None:
                 ours(first)
                 profiled.append(seconds_a_call(ours, batch))
         added = median_ratio(profiled, plain) - 1
-        judged = (f"{TARGET:.0%}", verdict(added <= TARGET)) if tokens == TARGET_TOKENS else ("", "")
+        judged = (
+            (f"{TARGET:.0%}", verdict(added <= TARGET)) if tokens == TARGET_TOKENS else ("", "")
+        )
         times = milliseconds(median(plain)), milliseconds(median(profiled))
         table.row(tokens, *times, f"{added:+.1%}", *judged)

@@ -54,8 +54,10 @@ bool mw_filters_pass(const mw_filters *filters, mw_facet facet, const char *name
     bool passes = !filters->patterns[facet].count;
     for (int64_t i = 0; name && i < filters->patterns[facet].count; i++) {
         pattern *each = (pattern *)filters->patterns[facet].data + i;
-        if (strcmp(each->text, name) == 0 || fnmatch(each->text, name, 0) == 0)
-            passes = each->has_matched = true;
+        if (strcmp(each->text, name) == 0 || fnmatch(each->text, name, 0) == 0) {
+            each->has_matched = true;
+            passes = true;
+        }
     }
     return passes;
 }

@@ -94,8 +94,11 @@ void mw_piece_fill(mw_piece *piece, const mw_view *view, bool is_indirect)
     for (int64_t i = 0; i < region.rows; i++) {
         const char *row = (const char *)view->data +
                           (region.row + i) * view->stride * (int64_t)mw_dtype_size(view->dtype);
-        if (is_indirect)
-            memcpy((void *)&row, row, sizeof row);
+        if (is_indirect) {
+            uintptr_t address = 0;
+            memcpy(&address, row, sizeof address);
+            row = (const char *)address;
+        }
         row += region.column * size;
         measure_row(piece, row, region.row + i);
         if (piece->data)

@@ -33,7 +33,7 @@ typedef struct mw_profiler {
 
 /* A profiler that is not active. Unless it is null, it must be destroyed, also after a failure. */
 mw_status mw_profiler_create(const mw_session_options *session_options,
-                             const mw_profiler_options *options, mw_profiler **profiler);
+                             const mw_profiler_options *given, mw_profiler **profiler);
 
 /* Under the session's lock. */
 mw_status mw_trace_write(const mw_profiler *profiler, const mw_window *window, const char *path);

@@ -47,7 +47,7 @@ struct mw_session {
 
 /* Fills in a zeroed session. Whatever it returns, mw_session_destroy frees that. */
 mw_status mw_session_init(mw_session *session, const mw_tool *tool,
-                          const mw_session_options *options);
+                          const mw_session_options *given);
 
 /* Makes it the active session and hands it to `handle`, if `status` is MW_OK and the place is free.
  * Otherwise it destroys it. */

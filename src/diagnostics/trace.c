@@ -118,8 +118,11 @@ static uint64_t arrow_id(const writer *w, const mw_record *record)
     int32_t route[] = {
         transfer->tensor ? w->launch->prepared->image.tensors[transfer->tensor].first_signal : -1,
         transfer->signal, sends ? us : transfer->peer, sends ? transfer->peer : us};
+    uint64_t id = w->launch->identity;
+    for (size_t i = 0; i < sizeof route / sizeof *route; i++)
+        id = mw_hash_number(id, route[i]);
     /* JSON's numbers are exact up to 53 bits. */
-    return mw_hash(w->launch->identity, route, sizeof route) >> 11;
+    return id >> 11;
 }
 
 /* Of the ends with one id, the one that completes the transfer comes first. */

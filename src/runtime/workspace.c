@@ -79,8 +79,8 @@ mw_status mw_workspace_create(mw_shmem *group, mw_workspace **workspace)
     made->default_workers = mw_default_workers();
     made->checked = check && strcmp(check, "0") != 0;
     made->header = header;
-    int64_t origin[] = {getpid(), (int64_t)(uintptr_t)made, mw_clock_read(CLOCK_REALTIME)};
-    made->tag = mw_hash(MW_HASH_START, origin, sizeof origin);
+    made->tag = mw_hash_number(MW_HASH_START + (uintptr_t)made, getpid());
+    made->tag = mw_hash_number(made->tag, mw_clock_read(CLOCK_REALTIME));
     make_lock(made);
     mw_hook_welcome(made);
     *workspace = made;

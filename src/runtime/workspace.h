@@ -37,7 +37,7 @@ struct mw_workspace {
     mw_pages scratch; /* The workers'. */
     mw_pages symmetric;
     uint64_t symmetric_step; /* The group's step that allocated it, which no other block shares. */
-    void *header; /* Room for the header that this rank sends. */
+    void *header;            /* Room for the header that this rank sends. */
 
     _Atomic(mw_saved *) released; /* A stack that any thread pushes to. */
     mw_saved *pooled;

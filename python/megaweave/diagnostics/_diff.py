@@ -64,7 +64,9 @@ class _Sheet:
     def one_copy(self) -> _Sheet | None:
         """The first rank's part, if every rank has the same."""
         ranks = [_Sheet(list(own)) for _, own in itertools.groupby(self.pieces, lambda p: p.rank)]
-        alike = all((r.shape, r.checksums()) == (ranks[0].shape, ranks[0].checksums()) for r in ranks)
+        alike = all(
+            (r.shape, r.checksums()) == (ranks[0].shape, ranks[0].checksums()) for r in ranks
+        )
         return ranks[0] if alike else None
 
 

@@ -116,7 +116,8 @@ class DumpedTensor:
             if _checksum(values, self.origin[1]) != self._checksum:
                 raise Damage(f"{self._key!r} does not have the manifest's checksum")
         if self.dtype == "bfloat16":
-            return (values.astype("<u4") << 16).view("<f4")
+            widened: NDArray[Any] = (values.astype("<u4") << 16).view("<f4")
+            return widened
         return values.copy()
 
 

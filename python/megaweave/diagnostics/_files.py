@@ -1,4 +1,4 @@
-"""Reading and writing the tools' files. Whatever is wrong with one is a ValueError that names it."""
+"""Reading and writing the tools' files. A fault in one is a ValueError that names it."""
 
 from __future__ import annotations
 

@@ -89,7 +89,11 @@ class _Picture:
                 yield self.box(launch.begin, launch.end, self.tops[launch.rank, worker], "#eceff1")
         # Of the tasks that begin within one pixel, the longest stands for all.
         shown = {
-            (self.tops[launch.rank, task.worker], round(self.x(task.begin)), task.communicates): task
+            (
+                self.tops[launch.rank, task.worker],
+                round(self.x(task.begin)),
+                task.communicates,
+            ): task
             for launch, task in sorted(
                 ((launch, task) for launch in self.launches for task in launch.tasks),
                 key=lambda each: each[1].end - each[1].begin,

@@ -106,7 +106,7 @@ class Session:
 
     def _plan(self, step: int) -> None:
         action = self._schedule(step) if self._schedule else ProfilerAction.RECORD
-        name = getattr(action, "name", None)
+        name = getattr(action, "name", "")
         if name not in ProfilerAction.__members__:
             raise TypeError(f"the schedule gave {action!r} for step {step}, not a ProfilerAction")
         self._action[0] = ProfilerAction[name]

@@ -119,7 +119,9 @@ def _slowest_owners(trace: Trace) -> Iterator[str]:
         where = f' of "{label}"' if label else ""
         ratio = f", {work.time * len(fellows) / time:.1f} times the mean" if time else ""
         load = f", for {_share(work.flops, flops)} of the flops" if flops else ""
-        yield plain(f"Slowest {kind}: {owner}{where} on rank {rank}, {_ms(work.time)} ms{ratio}{load}")
+        yield plain(
+            f"Slowest {kind}: {owner}{where} on rank {rank}, {_ms(work.time)} ms{ratio}{load}"
+        )
 
 
 def _slowest(trace: Trace, ranks: dict[int, list[Launch]]) -> Iterator[str]:

@@ -81,7 +81,9 @@ class Launch:
         puts = [put for put in sender.puts if (put.channel, put.peer) == route] if sender else []
         puts.sort(key=lambda put: put.begin)
         totals = itertools.accumulate(put.count for put in puts)
-        return next((p for p, total in zip(puts, totals, strict=True) if total >= landing.count), None)
+        return next(
+            (p for p, total in zip(puts, totals, strict=True) if total >= landing.count), None
+        )
 
 
 @dataclass

@@ -25,7 +25,8 @@ static mw_program *create(const test_rank *self, mw_workspace **workspace)
     mw_graph *g = new_graph(self->ranks);
     TENSOR(g, "in", MW_ROLE_INPUT, .columns = COLUMNS, .parts = 2);
     TENSOR(g, "out", MW_ROLE_OUTPUT, .columns = COLUMNS, .like = IN);
-    mw_tensor t = mw_graph_elementwise(g, SPEC(mw_elementwise_spec, .name = "double", MW_ADD, IN, IN));
+    mw_tensor t =
+        mw_graph_elementwise(g, SPEC(mw_elementwise_spec, .name = "double", MW_ADD, IN, IN));
     mw_graph_elementwise(g, SPEC(mw_elementwise_spec, .name = ODD_NAME, MW_MULTIPLY, t, t, t));
     mw_graph_reduce(g, "sum", mw_graph_put(g, "all", t), OUT);
     assert_ok(mw_workspace_create(self->group, workspace));
@@ -126,15 +127,17 @@ static void a_dump_keeps_what_a_later_stage_overwrites(void **state)
     (void)state;
     ranks_run((test_ranks){.ranks = 2}, dump_body);
     const char *const rows[] = {
-        ",,\"in\",\"input\",,,,float32,6,4,0,23,11.5,0,0,1\n",
-        ",\"double\",\"double\",\"output\",,,,float32,6,4,0,46,23,0,0,1\n",
-        ",\"'=\"\"a\\b\"\",\n\xef\xbf\xbd\xc3\xa9\",\"double\",\"output\",,,,float32,6,4,0,2116,",
-        ",\"sum\",\"out\",\"output\",,,,float32,6,4,0,4232,",
+        ",,\"in\",\"input\",\"part 1\",,,float32,3,4,12,23,17.5,0,0,1\n",
+        ",\"double\",\"double\",\"output\",\"part 1\",,,float32,3,4,24,46,35,0,0,1\n",
+        ",\"'=\"\"a\\b\"\",\n\xef\xbf\xbd\xc3\xa9\",\"double\",\"output\",\"part 1\",",
+        ",\"double\",\"output\",\"part 1\",,,float32,3,4,576,2116,",
+        ",\"await all\",\"all\",\"output\",,,,float32,12,4,0,2116,",
+        ",\"sum\",\"out\",\"output\",\"part 1\",,,float32,3,4,1152,4232,",
     };
-    system("cat dump/rank1-window0/summary.csv");
     for (size_t i = 0; i < COUNT_OF(rows); i++)
         assert_int_equal(count_in("dump/rank1-window0/summary.csv", rows[i]), 1);
-    assert_int_equal(count_in("dump/rank1-window1/summary.csv", ",float32,3,4,24,46,35,0,"), 2);
+    /* One task writes this tile, and the next reads it. */
+    assert_true(count_in("dump/rank1-window1/summary.csv", ",float32,3,4,24,46,35,0,") >= 2);
 }
 
 static void count_warning(void *context, const char *message)

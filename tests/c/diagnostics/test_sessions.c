@@ -11,13 +11,14 @@
 
 static _Atomic int64_t clock_reads;
 
-int __real_clock_gettime(clockid_t clock, struct timespec *time);
-int __wrap_clock_gettime(clockid_t clock, struct timespec *time);
+/* The linker sends the library's calls here. */
+int read_clock(clockid_t clock, struct timespec *time) __asm__("__real_clock_gettime");
+int count_read(clockid_t clock, struct timespec *time) __asm__("__wrap_clock_gettime");
 
-int __wrap_clock_gettime(clockid_t clock, struct timespec *time)
+int count_read(clockid_t clock, struct timespec *time)
 {
     clock_reads++;
-    return __real_clock_gettime(clock, time);
+    return read_clock(clock, time);
 }
 
 typedef struct fixture {
@@ -160,10 +161,10 @@ static void bad_options_start_nothing(void **state)
     assert_fails(mw_profiler_start(NULL, SPEC(mw_profiler_options, .slots = -1), &session),
                  MW_ERROR_ARGUMENT, "slots");
     assert_fails(mw_dumper_start(NULL, NULL, &session), MW_ERROR_ARGUMENT, "folder");
-    assert_fails(mw_dumper_start(NULL,
-                                 SPEC(mw_dumper_options, .folder = "unused",
-                                      .stages = (const char *[]){NULL}),
-                                 &session),
+    assert_fails(mw_dumper_start(
+                     NULL,
+                     SPEC(mw_dumper_options, .folder = "unused", .stages = (const char *[]){NULL}),
+                     &session),
                  MW_ERROR_ARGUMENT, "filter is empty");
     assert_fails(mw_profiler_export(NULL, "unused"), MW_ERROR_ARGUMENT, "null");
     assert_null(mw_session_active(MW_SESSION_ANY));
@@ -181,10 +182,10 @@ static void steps_follow_the_schedule(void **state)
     fixture f = create("plain");
     char story[32] = "";
     mw_session *session = NULL;
-    assert_ok(mw_profiler_start(SPEC(mw_session_options, .wait = 1, .warmup = 1, .active = 2,
-                                     .repeat = 2, .skip_first = 2, .on_trace_ready = note_window,
-                                     .context = story),
-                                NULL, &session));
+    assert_ok(
+        mw_profiler_start(SPEC(mw_session_options, .wait = 1, .warmup = 1, .active = 2, .repeat = 2,
+                               .skip_first = 2, .on_trace_ready = note_window, .context = story),
+                          NULL, &session));
     for (int step = 0; step < 12; step++) {
         story[strlen(story)] = (char)('0' + launch(f));
         assert_ok(mw_session_step(session));
@@ -260,11 +261,11 @@ static void threads_body(test_rank *self)
                          0);
     for (int round = 0; round < 12; round++) {
         mw_session *session = NULL;
-        assert_ok(round % 2 ? start_dumper(warning, &session)
-                            : mw_profiler_start(SPEC(mw_session_options, .active = 1,
-                                                     .on_warning = keep_warning, .context = warning),
-                                                SPEC(mw_profiler_options, .max_records = 64),
-                                                &session));
+        assert_ok(round % 2
+                      ? start_dumper(warning, &session)
+                      : mw_profiler_start(SPEC(mw_session_options, .active = 1,
+                                               .on_warning = keep_warning, .context = warning),
+                                          SPEC(mw_profiler_options, .max_records = 64), &session));
         assert_true(await_counter(&launches, launches + 8));
         launch(fixtures[round / 2 % 2]);
         assert_ok(mw_session_step(session));

@@ -145,7 +145,9 @@ def test_windows_never_replace_earlier_ones(tmp_path):
     run, paths = forward(), []
     for _ in range(2):
         plan = schedule(warmup=1, active=1)
-        with dumper.dump(DumpConfig(tmp_path), plan, lambda c: paths.extend(c.last_manifest_paths)) as c:
+        with dumper.dump(
+            DumpConfig(tmp_path), plan, lambda c: paths.extend(c.last_manifest_paths)
+        ) as c:
             for _ in range(4):
                 run()
                 assert len(list(tmp_path.glob("rank*"))) == len(paths)

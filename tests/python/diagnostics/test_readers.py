@@ -112,7 +112,9 @@ def test_a_host_with_another_clock_is_aligned(tmp_path, command, skew):
 def test_a_trace_that_an_editor_has_saved(tmp_path, command, encoding):
     text = json.dumps(sample(0), indent=1, sort_keys=True)
     (tmp_path / "t.json").write_text(text, encoding, newline="\r\n")
-    assert command("trace", "summary", tmp_path / "t.json") == command("trace", "summary", TRACES[0])
+    assert command("trace", "summary", tmp_path / "t.json") == command(
+        "trace", "summary", TRACES[0]
+    )
 
 
 @pytest.mark.parametrize(
