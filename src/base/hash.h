@@ -19,11 +19,4 @@ static inline uint64_t mw_hash_number(uint64_t hash, int64_t number)
     return (hash ^ (uint64_t)number ^ hash >> 32) * 0x9e3779b97f4a7c15U + 1;
 }
 
-static inline uint64_t mw_hash_number(uint64_t hash, int64_t number)
-{
-    for (int shift = 0; shift < 64; shift += 8)
-        hash = mw_hash(hash, &(unsigned char){(uint64_t)number >> shift & 255}, 1);
-    return hash;
-}
-
 #endif

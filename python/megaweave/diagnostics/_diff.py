@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from megaweave.diagnostics._dumps import Call, DumpedTensor, by_operand, place, require
+from megaweave.diagnostics._dumps import Call, DumpedTensor, by_origin, place, require
 from megaweave.diagnostics._text import count, plain
 
 Pieces = list[DumpedTensor]
@@ -128,7 +128,7 @@ class Comparison:
             self.passed_over["skipped launches"] += 1
             return
         same_ranks = [launch.rank for launch in a] == [launch.rank for launch in b]
-        ours, theirs = by_operand(a), by_operand(b)
+        ours, theirs = by_origin(a), by_origin(b)
         self.passed_over["tensors in one dump only"] += len(ours.keys() ^ theirs.keys())
         for key in filter(theirs.__contains__, ours):
             try:

@@ -258,6 +258,16 @@ def by_operand(call: Call) -> dict[tuple[str | None, str, str], list[DumpedTenso
     return found
 
 
+def by_origin(call: Call) -> dict[tuple[str | None, str, str], list[DumpedTensor]]:
+    """The same, less the inputs that an earlier stage wrote. They hold no news, and a stage may
+    declare more of them than was written."""
+    found: dict[tuple[str | None, str, str], list[DumpedTensor]] = {}
+    for (stage, io, name), pieces in by_operand(call).items():
+        if io == "output" or not any(key[1:] == ("output", name) for key in found):
+            found[stage, io, name] = pieces
+    return found
+
+
 def place(tensor: DumpedTensor) -> str:
     stage = "" if tensor.stage is None else f'stage "{tensor.stage}", '
     return f'{stage}{tensor.io} "{tensor.name}"'

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from megaweave.diagnostics._dumps import Call, DumpedTensor, by_operand, place
+from megaweave.diagnostics._dumps import Call, DumpedTensor, by_operand, by_origin, place
 from megaweave.diagnostics._text import count, plain, table
 
 
@@ -41,7 +41,7 @@ def _statistics(call: Call) -> Iterator[str]:
 def _first(calls: list[Call], kind: str, outputs_only: bool) -> tuple[tuple[int, ...], str] | None:
     """Where in the run it is, and its description."""
     for index, call in enumerate(calls):
-        for position, pieces in enumerate(by_operand(call).values()):
+        for position, pieces in enumerate(by_origin(call).values()):
             found = [piece for piece in pieces if kind in piece._firsts]
             if not found or (outputs_only and found[0].io == "input"):
                 continue

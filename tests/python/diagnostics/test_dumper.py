@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from diagnostics.runs import LAYER, ODD_NAME, dump_rank, forward, workers
-from megaweave.diagnostics import dumper, schedule
+from megaweave import MegaMhc
+from megaweave.diagnostics import dumper, profiler, schedule
 from megaweave.diagnostics.dumper import DumpConfig
 from support import layers, ranks
 
@@ -233,3 +234,23 @@ def test_tolerances_and_tensors_over_the_cap(tmp_path, command):
     assert 'input "gate_up", expert 2: the checksums differ' in said
     assert 'stage "gate_up", output "pre-activation", expert 2, its row 0, column 0' in said
     assert "over the size cap" in command("dump", "diff", first, capped, "--atol", 0.01)
+
+
+@pytest.mark.parametrize("level", ["kernel", "task"])
+def test_an_operator_without_an_adapter(tmp_path, command, level):
+    torch.manual_seed(0)
+    first, second, x = MegaMhc(hidden_size=16), MegaMhc(hidden_size=16), torch.randn(9, 16)
+
+    def passes(x):
+        *state, block_input = first(x)
+        sum(each.square().sum() for each in second(block_input, *state)).backward()
+
+    for count in (1, 3):
+        # It leaves NaNs wherever the next launch writes nothing.
+        with profiler.profile() as capture:
+            passes(torch.full((500, 16), torch.nan))
+        with workers(count), dumper.dump(DumpConfig(tmp_path / str(count), level)):
+            passes(x)
+    assert "Critical path of mhc backward" in capture.summary()
+    assert "No NaN." in command("dump", "show", tmp_path / "1")
+    assert "The dumps agree" in command("dump", "diff", tmp_path / "1", tmp_path / "3")
