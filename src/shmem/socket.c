@@ -35,9 +35,12 @@ mw_status mw_patience_check(mw_patience *patience)
 mw_status mw_socket_poll(struct pollfd *entries, int count, int milliseconds, mw_patience *patience)
 {
     MW_TRY(mw_patience_check(patience));
-    if (poll(entries, (nfds_t)count, milliseconds < TICK_MS ? milliseconds : TICK_MS) < 0)
-        for (int i = 0; i < count; i++)
-            entries[i].revents = 0;
+    if (poll(entries, (nfds_t)count, milliseconds < TICK_MS ? milliseconds : TICK_MS) >= 0)
+        return MW_OK;
+    if (errno != EINTR)
+        return mw_fail(MW_ERROR_SYSTEM, "cannot watch %d connections (%m): raise ulimit -n", count);
+    for (int i = 0; i < count; i++)
+        entries[i].revents = 0;
     return MW_OK;
 }
 

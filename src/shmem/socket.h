@@ -33,7 +33,8 @@ mw_patience mw_patience_begin(double seconds, mw_cancel cancel);
 /* MW_ERROR_CANCELLED or MW_ERROR_TIMEOUT, without a message, if it is time to give up. */
 mw_status mw_patience_check(mw_patience *patience);
 
-/* Polls for at most `milliseconds`. Fails as mw_patience_check does. */
+/* Polls for at most `milliseconds`. Fails as mw_patience_check does, or with MW_ERROR_SYSTEM and a
+ * message. */
 mw_status mw_socket_poll(struct pollfd *entries, int count, int milliseconds,
                          mw_patience *patience);
 

@@ -1,6 +1,7 @@
 /* Forming a group: who gets in, and what the others hear when that fails. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "shmem/group.h"
@@ -155,6 +156,30 @@ RANKS_TEST(ranks_that_disagree_all_hear_of_it, .ranks = 3, .no_group = true)
     assert_int_equal(count_heap_mappings(), 0);
 }
 
+static rlim_t lowest_free(void)
+{
+    int fd = dup(STDERR_FILENO);
+    close(fd);
+    return (rlim_t)fd;
+}
+
+RANKS_TEST(too_few_descriptors_are_an_error, .ranks = 3, .no_group = true)
+{
+    const mw_shmem_id *id = make_id(self, NULL);
+    struct rlimit before;
+    getrlimit(RLIMIT_NOFILE, &before);
+    for (int who = 0; who < 2; who++) {
+        if (self->rank == who)
+            setrlimit(RLIMIT_NOFILE, &(struct rlimit){lowest_free() + 5, before.rlim_max});
+        /* A rank 0 that cannot listen cannot tell anyone. */
+        if (who == 1 || self->rank == 0)
+            assert_fails(mw_shmem_open(id, self->rank, 3, &patient, &self->group),
+                         self->rank == who ? MW_ERROR_SYSTEM : MW_ERROR_PEER, "ulimit -n");
+        setrlimit(RLIMIT_NOFILE, &before);
+        ranks_meet(self);
+    }
+}
+
 RANKS_TEST(bad_arguments_fail_at_once, .ranks = 1, .no_group = true)
 {
     mw_shmem_id id = *make_id(self, NULL);
@@ -255,6 +280,7 @@ int main(void)
         cmocka_unit_test(every_rank_names_the_absent_one),
         cmocka_unit_test(a_cancelled_open_ends_the_others_too),
         cmocka_unit_test(ranks_that_disagree_all_hear_of_it),
+        cmocka_unit_test(too_few_descriptors_are_an_error),
         cmocka_unit_test(bad_arguments_fail_at_once),
         ON_HOSTS(several_hosts_say_what_they_lack),
         cmocka_unit_test(launchers_on_one_host_need_no_setting),
