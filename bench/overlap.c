@@ -1,4 +1,4 @@
-/* Usage: mwrun -n 2 overlap TOKENS
+/* Usage: mwrun -n 2 overlap TOKENS [WORKERS]
  *
  * The MoE forward graph as it is, and with a barrier after each stage, at the granite shape with
  * TOKENS a rank and skewed routing. Prints the milliseconds of each, and the median of their
@@ -29,6 +29,7 @@ typedef struct contender {
 } contender;
 
 static unsigned short seed[3];
+static mw_launch_options launch = {.size = sizeof launch};
 
 /* With a barrier after each of the first `barriers` stages. */
 static void build(mw_workspace *workspace, const mw_moe_shape *shape, int64_t barriers,
@@ -78,7 +79,8 @@ static double time_once(mw_shmem *group, const mw_moe_inputs *inputs, const cont
     mw_moe_bind_tokens(&c->layer, MOE_SUM, c->y, inputs->dtype, &arguments);
     mw_call call = {.size = sizeof call,
                     .arguments = arguments.by_port,
-                    .argument_count = sizeof arguments.by_port / sizeof *arguments.by_port};
+                    .argument_count = sizeof arguments.by_port / sizeof *arguments.by_port,
+                    .options = &launch};
     require(mw_shmem_barrier(group));
     int64_t start = mw_now();
     require(mw_program_run(c->program, &call));
@@ -107,8 +109,9 @@ static void compare(mw_shmem *group, const mw_moe_inputs *inputs, contender *bot
 
 int main(int argc, char **argv)
 {
-    int64_t tokens = argc == 2 ? strtoll(argv[1], NULL, 10) : 0;
-    require(tokens > 0 ? MW_OK : mw_fail(MW_ERROR_ARGUMENT, "usage: overlap TOKENS"));
+    int64_t tokens = argc > 1 ? strtoll(argv[1], NULL, 10) : 0;
+    launch.workers = argc > 2 ? (int)strtol(argv[2], NULL, 10) : 0;
+    require(tokens > 0 ? MW_OK : mw_fail(MW_ERROR_ARGUMENT, "usage: overlap TOKENS [WORKERS]"));
     mw_shmem *group = NULL;
     mw_workspace *workspace = NULL;
     mw_moe_shape shape;

@@ -25,6 +25,7 @@ TABLES = {
     "block": "block_tables",
     "launch": "runtime_tables",
     "overlap": "runtime_tables",
+    "crowded": "runtime_tables",
     "mhc": "mhc_table",
     "profiling": "profiling_table",
 }
