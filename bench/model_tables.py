@@ -98,7 +98,7 @@ def _infer(options: Namespace, dtype: str, table: Table) -> None:
             cache.crop(-extra)
 
     def decode() -> Tensor:
-        return torch.cat([model(token, past_key_values=cache).logits for token in rest.split(1, 1)])
+        return torch.cat([model(token, cache=cache).logits for token in rest.split(1, 1)])
 
     table.row(
         dtype,
