@@ -47,8 +47,9 @@ typedef struct mw_tensor_spec {
     mw_tensor like;
     int64_t factor; /* 0: 1. */
 
-    /* With `parts` 0, the first stage that uses its own share of the tensor hands its cut on. The
-     * parts are equal and a multiple of `grain` rows, so the last ones may be short or empty. */
+    /* With `parts` 0, the first stage that uses its own share of the tensor hands its cut on, and
+     * `factor` scales it. The parts are equal and a multiple of `grain` rows, so the last ones may
+     * be short or empty. */
     int64_t parts;
     int64_t grain;    /* 0: 1. */
     mw_tensor bounds; /* Or: int64 [parts + 1, 1], the first row of each part and the end. */
@@ -146,8 +147,9 @@ MW_API void mw_graph_refuse(mw_graph *graph, const char *message);
 MW_API void mw_graph_order(mw_graph *graph, mw_stage before, mw_stage after);
 
 /* On several ranks, each launch sends every rank a header, and nothing else travels before all
- * headers agree. A failure before that is a refusal: it reaches all ranks, and the next launch
- * works. The exchange stands before the first stage that sends, or where this function is called.
+ * headers agree. The header leaves as soon as the note is written. So a failure of the stages that
+ * lead to the note is a refusal: it reaches all ranks, and the next launch works. A failure of any
+ * other stage can break the group. Without this call, the header has no note.
  *
  * Each rank's `note`, a tensor of fixed shape and at most 16 * ranks + 256 bytes, or none, travels
  * with its header. Stages that read the result may call mw_task_note. */

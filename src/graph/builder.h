@@ -21,7 +21,7 @@ typedef struct mw_order {
 typedef enum mw_traffic {
     MW_TRAFFIC_NONE,
     MW_TRAFFIC_SENT,
-    MW_TRAFFIC_ARRIVED
+    MW_TRAFFIC_CLOSED /* A stage uses this rank's copy, so no more may arrive. */
 } mw_traffic;
 
 struct mw_graph {

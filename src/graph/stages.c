@@ -31,9 +31,10 @@ static mw_status check_access(const mw_graph *graph, const mw_access *access)
         return mw_fail(MW_ERROR_ARGUMENT, "it writes the input \"%s\"", name);
     if (access->mode == MW_SEND && !tensor->symmetric)
         return mw_fail(MW_ERROR_ARGUMENT, "it sends to \"%s\", which is not symmetric", name);
-    if (access->mode == MW_SEND && *traffic_of(graph, access->tensor) == MW_TRAFFIC_ARRIVED)
+    if (access->mode == MW_SEND && *traffic_of(graph, access->tensor) == MW_TRAFFIC_CLOSED)
         return mw_fail(MW_ERROR_ARGUMENT,
-                       "it sends to \"%s\", which other ranks may still be reading", name);
+                       "it sends to \"%s\", which other ranks may still be reading or writing",
+                       name);
     return MW_OK;
 }
 
@@ -72,7 +73,28 @@ static bool have_same_rows(const mw_image_tensor *tensor, const mw_image_tensor 
     return tensor->rows != groups && tensor->factor == lead->factor;
 }
 
-/* Gives a tensor without a cut the stage's. Only one with the lead's rows can be cut like it. */
+/* The tensor from which this one's rows come, and by what factor. */
+static const mw_image_tensor *find_origin(const mw_graph *graph, const mw_image_tensor *tensor,
+                                          int64_t *factor)
+{
+    for (*factor = 1; tensor->like && !tensor->rows && !tensor->capacity;
+         tensor = mw_builder_tensor(graph, tensor->like))
+        *factor = mw_times(*factor, tensor->factor);
+    return tensor;
+}
+
+/* How many rows a tensor has for each of the lead's, or 0 if they do not correspond. */
+static int64_t rows_for_each(const mw_graph *graph, const mw_image_tensor *tensor,
+                             const mw_image_tensor *lead, int64_t groups)
+{
+    int64_t ours = 0;
+    int64_t theirs = 0;
+    if (find_origin(graph, tensor, &ours) != find_origin(graph, lead, &theirs))
+        return have_same_rows(tensor, lead, groups);
+    return ours % theirs || (lead->bounds && ours != theirs) ? 0 : ours / theirs;
+}
+
+/* Gives a tensor without a cut the stage's, at the lead's rows if they correspond. */
 static void hand_cut_on(const mw_graph *graph, mw_tensor to, mw_tensor from, int64_t groups)
 {
     mw_image_tensor *tensor = mw_builder_tensor(graph, to);
@@ -80,9 +102,10 @@ static void hand_cut_on(const mw_graph *graph, mw_tensor to, mw_tensor from, int
     if (tensor->parts || groups == 1)
         return;
     tensor->parts = groups;
-    if (lead->parts >= groups && !lead->scattered && have_same_rows(tensor, lead, groups)) {
+    int64_t each = rows_for_each(graph, tensor, lead, groups);
+    if (lead->parts >= groups && !lead->scattered && each) {
         tensor->parts = lead->parts;
-        tensor->grain = lead->grain;
+        tensor->grain = mw_times(lead->grain, each);
         tensor->bounds = lead->bounds;
     }
 }
@@ -228,11 +251,8 @@ static mw_status add_agreement(mw_graph *graph, mw_tensor note)
     return append_stage(graph, &spec, MW_WAIT_HEADERS);
 }
 
-static mw_status add_arrival(mw_graph *graph, mw_tensor tensor)
+static mw_status append_arrival(mw_graph *graph, mw_tensor tensor)
 {
-    if (*traffic_of(graph, tensor) != MW_TRAFFIC_SENT)
-        return MW_OK;
-    *traffic_of(graph, tensor) = MW_TRAFFIC_ARRIVED;
     mw_image_tensor *record = mw_builder_tensor(graph, tensor);
     record->parts = mw_max(1, record->parts);
     char name[MW_MESSAGE_BYTES];
@@ -248,11 +268,28 @@ static mw_status add_arrival(mw_graph *graph, mw_tensor tensor)
     return append_stage(graph, &spec, MW_WAIT_ARRIVAL);
 }
 
+/* The thresholds may have been sent too, and are then awaited first. */
+static mw_status add_arrival(mw_graph *graph, mw_tensor tensor)
+{
+    while (*traffic_of(graph, tensor) == MW_TRAFFIC_SENT) {
+        mw_tensor first = tensor;
+        while (*traffic_of(graph, mw_builder_tensor(graph, first)->expected) == MW_TRAFFIC_SENT)
+            first = mw_builder_tensor(graph, first)->expected;
+        *traffic_of(graph, first) = MW_TRAFFIC_CLOSED;
+        MW_TRY(append_arrival(graph, first));
+    }
+    if (tensor)
+        *traffic_of(graph, tensor) = MW_TRAFFIC_CLOSED;
+    return MW_OK;
+}
+
 static mw_status add_stage(mw_graph *graph, const mw_stage_spec *spec)
 {
     MW_TRY(check_stage(graph, spec));
     for (int i = 0; i < spec->access_count; i++) {
         const mw_access *access = &spec->accesses[i];
+        if (access->span == MW_OWN)
+            MW_TRY(add_arrival(graph, mw_builder_tensor(graph, access->tensor)->bounds));
         if (access->mode != MW_SEND)
             MW_TRY(add_arrival(graph, access->tensor));
         else if (access->tensor && !graph->headers)

@@ -149,6 +149,35 @@ static void a_second_round_of_sends_is_refused(void **state)
     assert_fails(compile_only(g), MW_ERROR_ARGUMENT, "\"again\"", "may still be reading");
 }
 
+static void a_send_to_what_a_stage_has_written_is_refused(void **state)
+{
+    (void)state;
+    mw_graph *g = new_graph(2);
+    mw_tensor inbox = TENSOR(g, "inbox", .rows = 1, .columns = 1, .symmetric = 1);
+    STAGE(g, "clear", "t", ACCESSES(own(inbox, MW_WRITE)));
+    STAGE(g, "send", "t", ACCESSES(own(inbox, MW_SEND)));
+    assert_fails(compile_only(g), MW_ERROR_ARGUMENT, "\"send\"", "\"inbox\"", "or writing");
+}
+
+static void tables_that_ranks_send_are_awaited(void **state)
+{
+    (void)state;
+    for (int is_bounds = 0; is_bounds < 2; is_bounds++) {
+        mw_graph *g = new_graph(2);
+        mw_tensor table =
+            TENSOR(g, "table", .dtype = MW_INT64, .rows = 2, .columns = 2, .symmetric = 1);
+        mw_tensor data = TENSOR(g, "data", .rows = 4, .columns = 1, .parts = 1, .symmetric = 1,
+                                .bounds = is_bounds ? table : 0, .expected = is_bounds ? 0 : table);
+        STAGE(g, "send table", "t", ACCESSES(all(table, MW_SEND)));
+        STAGE(g, "send data", "t", ACCESSES(own(data, MW_SEND)));
+        STAGE(g, "use", "t", ACCESSES(own(data, MW_READ)));
+        describe(g, MW_PLAN_TEXT);
+        assert_planned("after await table");
+        assert_true(strstr(plan, "  await table:") <
+                    strstr(plan, is_bounds ? "  send data:" : "  await data:"));
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -158,6 +187,8 @@ int main(void)
         cmocka_unit_test(bad_tensors_are_named),
         cmocka_unit_test(bad_stages_are_named),
         cmocka_unit_test(a_second_round_of_sends_is_refused),
+        cmocka_unit_test(a_send_to_what_a_stage_has_written_is_refused),
+        cmocka_unit_test(tables_that_ranks_send_are_awaited),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
