@@ -79,7 +79,9 @@ MW_API const void *mw_task_note(const mw_task *task, int rank);
 
 /* Whether `tensor`, which has a `capacity`, has `rows`. If not, the launch stops when this task
  * returns, the workspace grows, and the launch starts again. So it must come before the results are
- * written, and before anything is sent. All ranks must ask for the same, in the same task. */
+ * written, and before anything is sent. All ranks must ask for the same, in the same task, and on
+ * several ranks its stage must read the result of mw_graph_agree. A lack of rows in a tensor
+ * without a capacity fails the launch. */
 MW_API int mw_task_has_room(const mw_task *task, mw_tensor tensor, int64_t rows);
 
 #ifdef __cplusplus

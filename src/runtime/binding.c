@@ -119,6 +119,11 @@ static void shape_own(mw_launch *launch, const mw_call *call, mw_tensor number, 
     const mw_image_tensor *tensor = &launch->image.tensors[number];
     mw_view *view = &launch->program->views[number];
     bool is_saved = tensor->role == MW_ROLE_SAVED;
+    if (tensor->capacity) {
+        mw_mark *mark = mark_of(launch, number);
+        mark->placed = mark->rows;
+        launch->layout = mw_hash_number(launch->layout, mark->rows);
+    }
     if ((is_saved && !call->saved) || (tensor->optional && view->dtype == MW_ANY_DTYPE)) {
         *view = (mw_view){0};
         return;
@@ -208,19 +213,47 @@ mw_status mw_binding_place(mw_launch *launch, const mw_call *call, const mw_need
     return MW_OK;
 }
 
+/* Else this rank could begin its next step while the ranks are still in this one. */
+static bool follows_agreement(const mw_sections *image, const mw_image_stage *stage)
+{
+    const mw_image_stage *agree = image->stages;
+    while (agree->wait != MW_WAIT_HEADERS)
+        agree++;
+    for (int32_t i = stage->first_access; i < stage->first_access + stage->accesses; i++)
+        if (image->accesses[i].tensor == image->accesses[agree->first_access].tensor)
+            return true;
+    return false;
+}
+
+static int deny_room(const mw_worker *worker, mw_tensor tensor, int64_t rows, const char *why)
+{
+    mw_launch_end(worker->launch, MW_FAILED,
+                  mw_fail(MW_ERROR_ARGUMENT,
+                          "stage \"%s\" asks for %" PRId64 " rows of tensor %d, %s",
+                          worker->launch->image.blob + worker->stage->name, rows, tensor, why));
+    return 0;
+}
+
 int mw_task_has_room(const mw_task *task, mw_tensor tensor, int64_t rows)
 {
     mw_worker *worker = mw_worker_of(task);
     const mw_launch *launch = worker->launch;
     if (tensor < 1 || tensor >= launch->image.image->tensors.count)
-        return 0;
+        return deny_room(worker, tensor, rows, "which does not exist");
     if (!launch->image.tensors[tensor].capacity)
-        return rows <= task->views[tensor].rows;
+        return rows <= task->views[tensor].rows ||
+               deny_room(worker, tensor, rows, "which has fewer and no capacity");
     mw_mark *mark = mark_of(launch, tensor);
-    if (rows > mark->rows) {
-        /* Routing varies from call to call, and each growth costs a launch and fresh pages. */
-        mark->rows = mw_plus(rows, rows / 4);
-        worker->verdict = MW_LACKS_ROOM;
-    }
-    return worker->verdict != MW_LACKS_ROOM;
+    if (rows <= mark->placed)
+        return worker->verdict != MW_LACKS_ROOM;
+    if (task->ranks > 1 && !follows_agreement(&launch->image, worker->stage))
+        return deny_room(worker, tensor, rows, "and so must read the result of mw_graph_agree");
+    /* Routing varies from call to call, and each growth costs a launch and fresh pages. */
+    int64_t wanted = mw_plus(rows, rows / 4);
+    int64_t seen = mark->placed;
+    while (seen < wanted && !__atomic_compare_exchange_n(&mark->rows, &seen, wanted, true,
+                                                         __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        continue;
+    worker->verdict = MW_LACKS_ROOM;
+    return 0;
 }

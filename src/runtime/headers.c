@@ -74,10 +74,11 @@ static mw_status compare(const mw_workspace *workspace)
                            "of rank %d, so their thresholds cannot be reached",
                            rank, workspace->rank);
         if (theirs->layout != ours->layout)
-            return mw_fail(MW_ERROR_MISMATCH,
-                           "the symmetric tensors of rank %d have other shapes than those of rank "
-                           "%d, or lie in another workspace",
-                           rank, workspace->rank);
+            return mw_fail(
+                MW_ERROR_MISMATCH,
+                "the symmetric tensors of rank %d have other shapes than those of rank "
+                "%d or lie in another workspace, or the ranks asked for different capacities",
+                rank, workspace->rank);
     }
     return MW_OK;
 }

@@ -56,7 +56,7 @@ typedef struct mw_launch {
 
     const char *call; /* What the header calls this launch, and its terms. */
     const char *terms;
-    uint64_t layout; /* A hash of the symmetric tensors' shapes. */
+    uint64_t layout; /* A hash of the symmetric tensors' shapes, and of the capacities. */
     mw_step step;
     bool announced;
     uint64_t *signals; /* [ranks][signal_stride] */

@@ -34,7 +34,7 @@ static const mw_task_type *type_of(const mw_worker *worker)
 
 static void signal_end(mw_worker *worker, mw_status status)
 {
-    if (status == MW_OK && worker->stage->signals)
+    if (status == MW_OK && worker->stage->signals && worker->verdict == MW_RUNNING)
         status = mw_sending_signal_all(worker);
     if (worker->verdict == MW_LACKS_ROOM && status != MW_OK)
         worker->verdict = MW_FAILED;

@@ -12,7 +12,8 @@
 /* The rows that tensors of one capacity get. It is the same on all ranks. */
 typedef struct mw_mark {
     char *name;
-    int64_t rows;
+    int64_t rows;    /* Tasks raise it, atomically. */
+    int64_t placed;  /* What it was when the current launch's tensors got their memory. */
     int64_t settled; /* What `rows` falls back to if the call that raised it fails. */
 } mw_mark;
 

@@ -1,4 +1,5 @@
 /* Users' programs on one rank: arguments, failing tasks, tables, growth and checked launches. */
+#include <sched.h>
 #include <stdatomic.h>
 
 #include "support/graphs.h"
@@ -188,6 +189,81 @@ static void a_launch_that_lacks_room_is_repeated(void **state)
     mw_program_destroy(program);
 }
 
+static atomic_int askers;
+
+/* In the first launch, group 1 asks only after group 0 has been told that room is lacking. */
+static mw_status ask_in_turn(const mw_task *task)
+{
+    if (task->views[1].rows)
+        return MW_OK;
+    askers++;
+    while (askers < 2 + task->group)
+        sched_yield();
+    tasks_run += mw_task_has_room(task, 1, 100 - task->group);
+    askers++;
+    return MW_OK;
+}
+
+static void room_that_another_task_asked_for_is_not_there_yet(void **state)
+{
+    register_task("ask in turn", ask_in_turn);
+    mw_graph *g = new_graph(1);
+    mw_tensor rows = TENSOR(g, "rows", .columns = 1, .capacity = "rows", .parts = 2);
+    STAGE(g, "ask", "ask in turn", ACCESSES(own(rows, MW_WRITE)), .groups = 2);
+    mw_program *program = program_of(*state, g);
+    assert_ok(
+        mw_program_run(program, SPEC(mw_call, .options = SPEC(mw_launch_options, .workers = 2))));
+    assert_int_equal(askers, 4);
+    assert_int_equal(tasks_run, 0);
+    mw_program_destroy(program);
+}
+
+static void a_tensor_that_cannot_grow_fails_the_launch(void **state)
+{
+    register_task("fill as asked", fill_as_asked);
+    mw_graph *g = new_graph(1);
+    mw_tensor asked = TENSOR(g, "asked", MW_ROLE_INPUT, MW_INT64, .rows = 1, .columns = 1);
+    mw_tensor fixed = TENSOR(g, "fixed", .dtype = MW_INT64, .rows = 3, .columns = 1);
+    STAGE(g, "fill", "fill as asked", ACCESSES(own(asked, MW_READ), own(fixed, MW_WRITE)));
+    mw_program *program = program_of(*state, g);
+    int64_t rows = 4;
+    mw_argument argument = {asked, {.data = &rows, .dtype = MW_INT64}};
+    assert_fails(mw_program_run(program, SPEC(mw_call, &argument, 1)), MW_ERROR_ARGUMENT,
+                 "\"fill\"", "4 rows", "no capacity");
+    rows = 3;
+    assert_ok(mw_program_run(program, SPEC(mw_call, &argument, 1)));
+    mw_program_destroy(program);
+}
+
+static mw_status expect_triple(const mw_task *task)
+{
+    mw_region one = mw_task_region(task, 0);
+    mw_region three = mw_task_region(task, 1);
+    mw_region again = mw_task_region(task, 2);
+    tasks_run += three.row != 3 * one.row || three.rows != 3 * one.rows || again.row != one.row ||
+                 again.rows != one.rows;
+    return MW_OK;
+}
+
+static void a_cut_is_handed_on_by_rows_that_correspond(void **state)
+{
+    register_task("expect triple", expect_triple);
+    mw_graph *g = new_graph(1);
+    mw_tensor x = TENSOR(g, "x", MW_ROLE_INPUT, .columns = 1);
+    mw_tensor one = TENSOR(g, "one", .columns = 1, .like = x, .factor = 2, .parts = 4, .grain = 4);
+    mw_tensor three = TENSOR(g, "three", .columns = 1, .like = x, .factor = 6);
+    mw_tensor again = TENSOR(g, "again", .columns = 1, .like = one);
+    STAGE(g, "s", "expect triple",
+          ACCESSES(own(one, MW_WRITE), own(three, MW_WRITE), own(again, MW_WRITE)));
+    mw_program *program = program_of(*state, g);
+    float data[20] = {0};
+    for (int64_t rows = 1; rows <= 20; rows++)
+        assert_ok(
+            mw_program_run(program, SPEC(mw_call, ARGUMENTS({x, {.data = data, .rows = rows}}))));
+    assert_int_equal(tasks_run, 0);
+    mw_program_destroy(program);
+}
+
 int main(void)
 {
 #define TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
@@ -198,6 +274,9 @@ int main(void)
         TEST(a_failure_reaches_the_caller_and_the_next_launch_works),
         TEST(a_checked_launch_tests_what_is_data),
         TEST(a_launch_that_lacks_room_is_repeated),
+        TEST(room_that_another_task_asked_for_is_not_there_yet),
+        TEST(a_tensor_that_cannot_grow_fails_the_launch),
+        TEST(a_cut_is_handed_on_by_rows_that_correspond),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

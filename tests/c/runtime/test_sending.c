@@ -180,6 +180,58 @@ static void puts_are_checked_and_a_wait_says_what_it_lacked(void **state)
     ranks_run((test_ranks){.ranks = 2, .timeout = 2}, counting_body);
 }
 
+static mw_status ask_for_room(const mw_task *task)
+{
+    mw_task_has_room(task, 1, *(const int64_t *)task->params);
+    return MW_OK;
+}
+
+static mw_graph *growing(int64_t rows, bool agrees)
+{
+    register_task("ask for room", ask_for_room);
+    mw_graph *g = new_graph(2);
+    mw_tensor grown = TENSOR(g, "grown", .columns = 1, .capacity = "rows");
+    mw_tensor headers = agrees ? mw_graph_agree(g, 0) : 0;
+    STAGE(g, "ask", "ask for room", .params = &rows, sizeof rows,
+          ACCESSES(all(grown, MW_WRITE), all(headers, MW_READ)), .groups = 1);
+    return g;
+}
+
+static void expect_success(mw_program *program, const test_rank *self)
+{
+    (void)self;
+    assert_ok(mw_program_run(program, NULL));
+}
+
+/* Rank 0 alone launches again, and meets the next call of rank 1. */
+static void expect_other_capacity(mw_program *program, const test_rank *self)
+{
+    if (self->rank)
+        assert_ok(mw_program_run(program, NULL));
+    assert_fails(mw_program_run(program, NULL), MW_ERROR_MISMATCH, "capacities");
+}
+
+static void expect_need_of_headers(mw_program *program, const test_rank *self)
+{
+    (void)self;
+    assert_int_not_equal(mw_program_run(program, NULL), MW_OK);
+    assert_non_null(strstr(mw_last_error(), "mw_graph_agree"));
+}
+
+static void growing_body(test_rank *self)
+{
+    with_program(self, growing(8, true), expect_success);
+    with_program(self, growing(self->rank ? 0 : 8, true), expect_other_capacity);
+    ranks_meet(self);
+    with_program(self, growing(8, false), expect_need_of_headers);
+}
+
+static void ranks_grow_in_step_or_fail(void **state)
+{
+    (void)state;
+    ranks_run((test_ranks){.ranks = 2, .timeout = 5}, growing_body);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -188,6 +240,7 @@ int main(void)
         cmocka_unit_test(twin_workspaces_are_told_apart),
         cmocka_unit_test(a_failing_task_is_named_on_other_ranks),
         cmocka_unit_test(puts_are_checked_and_a_wait_says_what_it_lacked),
+        cmocka_unit_test(ranks_grow_in_step_or_fail),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
