@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from megaweave._errors import Error
 from megaweave._operator import Flags, Operator, Tensors
@@ -68,7 +69,8 @@ def call(operator: Operator, operands: Tensors, flags: Flags) -> Tensors:
         tensors = [each for each in operands if each is not None]
         present = [each is not None for each in operands]
         outputs = operator.compiled(operator.key, tensors, present, list(flags), saves)[:-1]
-    elif saves:
+    elif saves or forward_ad._current_level >= 0:
+        # Autograd refuses a dual tensor, whose tangent a plain call would drop.
         outputs = _Launch.apply((operator, flags, operator.backward), None, *operands)
     else:
         outputs = operator.forward(operands, flags, False)[0]

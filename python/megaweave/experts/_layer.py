@@ -87,6 +87,9 @@ class Layer(Operator):
         results: list[Tensor | None] = [None] * 7
         try:
             inputs, _kept = self.binder.inputs(operands, False)
+            if buffers is not NO_BUFFERS:
+                # They may have been resized since the forward pass.
+                self.binder.check_buffers(operands, buffers)
             dy = dense_gradient(gradients[0], x)
             if wanted[0]:
                 results[0] = torch.empty_like(dy)

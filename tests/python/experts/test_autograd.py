@@ -213,6 +213,23 @@ def test_gradient_buffers_for_bfloat16_weights(accumulate, given, dtype):
     layer.check(got, tensors)
 
 
+def test_a_buffer_that_shrank_before_backward():
+    inputs = LAYER.inputs()
+    buffer = torch.zeros_like(inputs["gate_up"])
+    y = call(LAYER.module(), inputs, grad_buffers=(buffer, None))
+    buffer.resize_(1, *buffer.shape[1:])
+    with pytest.raises(ValueError, match="buffer for the gradient of gate_up has shape"):
+        y.sum().backward()
+
+
+def test_a_forward_mode_derivative_is_refused():
+    inputs = LAYER.inputs()
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(inputs["x"], torch.ones_like(inputs["x"]))
+        with pytest.raises(NotImplementedError, match="jvp"):
+            call(LAYER.module(), {**inputs, "x": dual})
+
+
 def test_buffers_that_are_views(plain):
     tensors = leaves(LAYER.inputs())
     gate_up = torch.zeros(5, 24, 23)[..., :20].mT
