@@ -6,8 +6,8 @@
 #define MEGAWEAVE_MEGAWEAVE_H
 
 #include "megaweave/activation.h"
-#include "megaweave/block.h"
 #include "megaweave/adapter.h"
+#include "megaweave/block.h"
 #include "megaweave/diagnostics.h"
 #include "megaweave/dtype.h"
 #include "megaweave/gate.h"

@@ -12,23 +12,24 @@ class Link:
     launch: Launch
     task: Task
     end: float  # Of the task, or of its put that the path goes on with.
-    waited: float = 0  # Since the link before it ended.
-    awaited: int | None = None  # The rank that it waited for, if it was not just for a worker.
+    landed: float | None = None  # When what it awaited of other ranks was seen to be there.
+    # The time since the link before it ended, by what it waited for.
+    for_data: float = 0
+    for_worker: float = 0
 
 
 def _before(link: Link) -> Link | None:
     launch, number, after = link.launch, link.task.number, link.task.after
     for _ in range(len(launch.landings) + 1):
         waits = [w for w in launch.landings if w.number == number and w.end > w.begin]
+        if waits and link.landed is None:
+            link.landed = waits[0].end
         puts = [(put, launch.peers[w.peer]) for w in waits if (put := launch.cause_of(w))]
         if puts:
             put, sender = max(puts, key=lambda each: each[0].begin)
             for task in sender.tasks:
                 if (task.number, task.tile) == (put.number, put.tile):
-                    link.awaited = sender.rank
                     return Link(sender, task, min(put.end, link.task.begin))
-        elif waits:
-            link.awaited = waits[0].peer
         if tasks := [task for task in launch.tasks if task.number == after]:
             last = max(tasks, key=lambda task: task.end)
             return Link(launch, last, last.end)
@@ -47,6 +48,8 @@ def path(launch: Launch) -> list[Link]:
     while link and link.task not in links:
         links[link.task] = link
         before = _before(link)
-        link.waited = max(0, link.task.begin - (before.end if before else link.launch.begin))
+        since = before.end if before else link.launch.begin
+        ready = since if link.landed is None else max(since, link.landed)
+        link.for_data, link.for_worker = ready - since, max(0, link.task.begin - ready)
         link = before
     return list(reversed(links.values()))

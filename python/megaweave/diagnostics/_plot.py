@@ -16,7 +16,7 @@ CHARACTER = 6.6  # The mean width of one, at the font's size.
 
 # Computing is cool and communication warm, each from the stage that takes longest.
 COOL = ("#3b6fb6", "#2a9d8f", "#7b5ea7", "#5a8f29", "#1f3d6b", "#5fa8d3", "#566573", "#a08cc8")
-WARM = ("#e8871e", "#c8402f", "#d9a900", "#a0522d", "#d9679b", "#8b1e3f")
+WARM = ("#e8871e", "#c8402f", "#d9a900", "#a0522d", "#d9679b", "#8b1e3f", "#f2b880", "#7a5c00")
 
 
 def choose(trace: Trace, step: int | None, invocation: int | None) -> list[Launch]:

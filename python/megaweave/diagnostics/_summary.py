@@ -92,9 +92,8 @@ def _paths(trace: Trace) -> Iterator[str]:
         rows = []
         for link in links:
             name = link.task.stage + (f", {link.task.owner}" if link.task.owner else "")
-            reason = "a worker" if link.awaited is None else f"rank {link.awaited}"
-            ran = max(0, link.end - link.task.begin)
-            rows.append((link.launch.rank, name, reason, _ms(link.waited), _ms(ran)))
+            times = link.for_data, link.for_worker, max(0, link.end - link.task.begin)
+            rows.append((link.launch.rank, name, *map(_ms, times)))
         if index:
             yield ""
         length = links[-1].end - links[0].launch.begin if links else 0
@@ -102,7 +101,7 @@ def _paths(trace: Trace) -> Iterator[str]:
             f"Critical path of {plain(kernel)}, {_ms(length)} ms "
             f"(the median launch: invocation {launch.invocation} of rank {launch.rank}):"
         )
-        yield from table(("rank", "task", "waited for", "waited ms", "ran ms"), rows, 3)
+        yield from table(("rank", "task", "wait for data", "for a worker", "running"), rows, 2)
 
 
 def _slowest_owners(trace: Trace) -> Iterator[str]:

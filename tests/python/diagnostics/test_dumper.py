@@ -6,10 +6,11 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from diagnostics.runs import LAYER, ODD_NAME, dump_rank, forward, workers
-from megaweave import MegaMhc
+from megaweave import MegaMhc, MegaMoe
 from megaweave.diagnostics import dumper, profiler, schedule
 from megaweave.diagnostics.dumper import DumpConfig
 from support import layers, ranks
@@ -254,3 +255,27 @@ def test_an_operator_without_an_adapter(tmp_path, command, level):
     assert "Critical path of mhc backward" in capture.summary()
     assert "No NaN." in command("dump", "show", tmp_path / "1")
     assert "The dumps agree" in command("dump", "diff", tmp_path / "1", tmp_path / "3")
+
+
+def dump_block(rank, size, config, state):
+    block = MegaMoe(24, 10, 6, 2, ep_group=dist.group.WORLD if size > 1 else None, name="block")
+    own = slice(rank * 6 // size, (rank + 1) * 6 // size)
+    with torch.no_grad():
+        for name, parameter in block.named_parameters():
+            parameter.copy_(
+                state[name] if state[name].shape == parameter.shape else state[name][own]
+            )
+    with dumper.dump(config):
+        block(state["x"].chunk(size)[rank].requires_grad_()).square().sum().backward()
+
+
+@pytest.mark.parametrize("level", ["kernel", "task"])
+def test_a_block_with_a_replicated_gate_on_different_ranks(tmp_path, command, level):
+    torch.manual_seed(0)
+    state = {name: p.detach() for name, p in MegaMoe(24, 10, 6, 2).named_parameters()}
+    state["x"] = torch.randn(10, 24)
+    dump_block(0, 1, DumpConfig(tmp_path / "1", level), state)
+    ranks.run(2, dump_block, DumpConfig(tmp_path / "2", level), state)
+    said = command("dump", "diff", tmp_path / "1", tmp_path / "2")
+    assert "tensors shaped by the number of ranks" in said
+    assert "No NaN." in command("dump", "show", tmp_path / "2")

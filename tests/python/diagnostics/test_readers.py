@@ -59,8 +59,8 @@ def made_up_trace():
 def test_the_summarys_arithmetic(tmp_path, command):
     said = command("trace", "summary", written(tmp_path / "t.json", made_up_trace()))
     lines = [" ".join(line.split()) for line in said.splitlines()]
-    path = ["0 make, expert 0 a worker 0.000 2.000", "0 send a worker 0.000 1.000"]
-    assert lines[-6:-3] == [*path, "1 use, expert 1 rank 0 1.000 6.000"]
+    path = ["0 make, expert 0 0.000 0.000 2.000", "0 send 0.000 0.000 1.000"]
+    assert lines[-6:-3] == [*path, "1 use, expert 1 0.500 0.500 6.000"]
     assert set(lines) >= {
         "job make 2 3.000 30.0% 20.0",
         "0 0 2 3.000 0.000 25.0%",
