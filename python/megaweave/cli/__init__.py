@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 
 from megaweave._errors import Error
-from megaweave.cli import dump, info, plan, trace
+from megaweave.cli import codegen, dump, info, plan, trace
 
 __all__ = ["main"]
 
-_COMMANDS = {"info": info, "plan": plan, "trace": trace, "dump": dump}
+_COMMANDS = {"info": info, "plan": plan, "trace": trace, "dump": dump, "codegen": codegen}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
