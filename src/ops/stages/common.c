@@ -55,6 +55,10 @@ mw_status mw_stages_output(mw_graph *graph, const char *name, mw_tensor like, in
 mw_status mw_stages_add(mw_graph *graph, const mw_task_type *type, mw_stage_spec stage)
 {
     MW_TRY(mw_task_register(type));
+    /* With the groups given, none is skipped, so an output with more rows is noticed. */
+    mw_tensor_spec first = {.size = sizeof first};
+    MW_TRY(mw_graph_tensor_spec(graph, stage.accesses[0].tensor, &first));
+    stage.groups = stage.groups ? stage.groups : first.parts;
     stage.size = sizeof stage;
     stage.task = type->name;
     stage.owner = "part";

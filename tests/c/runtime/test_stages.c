@@ -164,10 +164,30 @@ static void operands_that_do_not_fit_are_named(void **state)
     }
 }
 
+static void an_output_with_more_rows_is_refused(void **state)
+{
+    (void)state;
+    float values[20] = {0};
+    mw_workspace *workspace = NULL;
+    mw_graph *g = new_graph(1);
+    mw_tensor in = TENSOR(g, "in", MW_ROLE_INPUT, .columns = 1, .parts = 8, .grain = 4);
+    mw_tensor out = TENSOR(g, "out", MW_ROLE_OUTPUT, .columns = 1);
+    mw_graph_elementwise(g, SPEC(mw_elementwise_spec, "copy", .a = in, .out = out));
+    assert_ok(mw_workspace_create(NULL, &workspace));
+    mw_program *program = program_of(workspace, g);
+    mw_argument arguments[] = {{in, {.data = values, .rows = 8}},
+                               {out, {.data = values + 8, .rows = 12}}};
+    assert_fails(mw_program_run(program, SPEC(mw_call, arguments, 2)), MW_ERROR_ARGUMENT,
+                 "part 2 has 0 rows in one operand");
+    mw_program_destroy(program);
+    mw_workspace_destroy(workspace);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(products), cmocka_unit_test(elementwise),
                                        cmocka_unit_test(norms),
+                                       cmocka_unit_test(an_output_with_more_rows_is_refused),
                                        cmocka_unit_test(operands_that_do_not_fit_are_named)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
