@@ -33,14 +33,15 @@ def _interleave(
     contenders: Sequence[Callable[[Any], object]], stream: Iterator[Any], rounds: int
 ) -> list[list[float]]:
     """Each contender's seconds a call, round by round. All get calls that are new to the caches."""
+    counts = []
     for contender in contenders:
         contender(next(stream))
-    count = calls_a_sample(seconds_a_call(contenders[0], list(itertools.islice(stream, 2))))
+        counts.append(calls_a_sample(seconds_a_call(contender, list(itertools.islice(stream, 2)))))
     seconds: list[list[float]] = [[] for _ in contenders]
-    turns = list(zip(contenders, seconds, strict=True))
+    turns = list(zip(contenders, counts, seconds, strict=True))
     for _ in range(rounds):
         turns.reverse()
-        for contender, samples in turns:
+        for contender, count, samples in turns:
             samples.append(seconds_a_call(contender, list(itertools.islice(stream, count))))
     return seconds
 
@@ -52,15 +53,21 @@ def _require_close(what: str, got: Tensor, wanted: Tensor, tolerance: float) -> 
 
 
 class EagerGate(nn.Module):
-    """The same function in PyTorch, with the logits in float32 as the gate defines them."""
+    """The same function in PyTorch, whose product either `widens` to float32 or rounds."""
 
-    def __init__(self, gate: MegaGate) -> None:
+    def __init__(self, gate: MegaGate, widens: bool) -> None:
         super().__init__()
+        self.widens, self.is_narrow = widens, gate.weight.dtype != torch.float32
         self.weight, self.bias = gate.weight, gate.bias
         self.top_k, self.is_softmax = gate.top_k, gate.scoring_func == "softmax"
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = functional.linear(x.float(), self.weight.float())
+        if not self.is_narrow:
+            logits = functional.linear(x, self.weight)
+        elif self.widens:
+            logits = functional.linear(x.float(), self.weight.float())
+        else:
+            logits = functional.linear(x, self.weight).float()
         if self.is_softmax:
             # As the models with softmax do it: they have no selection bias.
             weights, ids = logits.softmax(-1).topk(self.top_k)
@@ -84,12 +91,13 @@ def gate(options: Namespace) -> None:
         torch.manual_seed(0)
         sizes = (shape.hidden, shape.experts, shape.top_k)
         gates = [MegaGate(*sizes, scoring, dtype=DTYPES[dtype]) for _ in range(GATES)]
-        pairs = [(each, EagerGate(each)) for each in gates]
+        pairs = [(each, EagerGate(each, True), EagerGate(each, False)) for each in gates]
         x = torch.randn(tokens, shape.hidden).to(DTYPES[dtype])
         for part in (0, 1):
-            _require_close("the gate", *(each(x)[part] for each in pairs[0]), 1e-5)
-        contenders = [lambda pair, i=i, x=x: pair[i](x) for i in (0, 1)]
-        ours, eager = _interleave(contenders, itertools.cycle(pairs), options.rounds)
+            _require_close("the gate", *(each(x)[part] for each in pairs[0][:2]), 1e-5)
+        contenders = [lambda pair, i=i, x=x: pair[i](x) for i in range(2 + (dtype != "fp32"))]
+        ours, *peers = _interleave(contenders, itertools.cycle(pairs), options.rounds)
+        eager = min(peers, key=median)
         ratio = median_ratio(eager, ours)
         cells = f"{1e6 * median(ours):.1f}", f"{1e6 * median(eager):.1f} ({ratio:.2f}x)"
         table.row(name, dtype, scoring, tokens, *cells, verdict(ratio > (2 if tokens == 1 else 1)))

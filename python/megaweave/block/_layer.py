@@ -17,7 +17,7 @@ from megaweave.experts._layer import dense_gradient, gradient_strides
 from megaweave.experts._options import Options as RoutedOptions
 from megaweave.gate import _operands as dense
 from megaweave.gate._layer import Layer as GateLayer
-from megaweave.gate._operands import ABSENT, GRADIENT, PARAMETER, new_routing, pack_routing
+from megaweave.gate._operands import ABSENT, GRADIENT, PARAMETER, pack_routing
 from megaweave.gate._options import Options as GateOptions
 
 SHARED = ("shared_gate_proj", "shared_up_proj", "shared_down_proj", "shared_gate")
@@ -100,7 +100,7 @@ class Layer(Operator):
             inputs, tokens = self.gate.inputs(operands[:_ROUTED_AT], copies)
             weights = self._experts(operands, flags[2], copies)
             y = torch.empty_like(operands[0], memory_format=torch.contiguous_format)
-            routing = new_routing(y, tokens, flags[0], flags[1])
+            routing = self.gate.new_routing(y, tokens)
         except Exception as error:
             self.refuse_for(error)
             raise

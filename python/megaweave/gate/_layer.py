@@ -36,7 +36,7 @@ class Layer(Operator):
         native = self.open()
         copies: list[Tensor] = []
         inputs, tokens = self.binder.inputs(operands, copies)
-        routing = new_routing(operands[0], tokens, *flags)
+        routing = self.binder.new_routing(operands[0], tokens)
         status = native.forward(native.address, inputs, _launch.options(), pack_routing(*routing))
         if status:
             _loader.check(status)

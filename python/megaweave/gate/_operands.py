@@ -21,8 +21,10 @@ PARAMETER, GRADIENT = "Piq", "Pii"
 ABSENT = (0, 0, 0)
 
 _MW_GATE_INPUTS = struct.Struct(f"NqPqi{PARAMETER * 2}3P")
+# The same without strides, logit_bias and a mask.
+_pack_usual = struct.Struct("NqP8xiPi0q32xP16x").pack
 _MW_GATE_ROUTING = struct.Struct("3P")
-_FLOAT32 = torch.float32
+_FLOAT32, _empty_like = torch.float32, torch.empty_like
 
 
 def _check(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
@@ -96,6 +98,16 @@ class Binder:
         self._vector = (options.num_experts,)
         self._matrix = (options.num_experts, options.hidden_size)
         self._vision_enabled = options.vision_enabled
+        self._usual = (self._hidden, self._matrix, self._vector, _FLOAT32)
+        self._sizes = (options.num_experts, options.top_k)
+        self._one_token = new_routing(torch.empty(0, device="cpu"), 1, *self._sizes)
+
+    def new_routing(self, x: Tensor, tokens: int) -> tuple[Tensor, ...]:
+        if tokens != 1:
+            return new_routing(x, tokens, *self._sizes)
+        # Reading sizes and a dtype takes a quarter of an allocation's time.
+        logits, weights, ids = self._one_token
+        return _empty_like(logits), _empty_like(weights), _empty_like(ids)
 
     def _tokens(self, x: Tensor, kept: list[Tensor]) -> tuple[int, int, int]:
         try:
@@ -130,6 +142,25 @@ class Binder:
     def inputs(self, operands: Tensors, kept: list[Tensor]) -> tuple[bytes, int]:
         """An mw_gate_inputs, and the number of tokens. Copies that it needs go to `kept`."""
         x, weight, logit_bias, bias, bias_vl, mask = operands
+        if mask is None and logit_bias is None:
+            try:
+                if (
+                    (x.shape[-1], weight.shape, bias.shape, bias.dtype) == self._usual
+                    and (x.is_cpu and weight.is_cpu and bias.is_cpu)
+                    and (x.is_contiguous() and weight.is_contiguous() and bias.is_contiguous())
+                ):
+                    tokens = x.numel() // self._hidden
+                    return _pack_usual(
+                        _MW_GATE_INPUTS.size,
+                        tokens,
+                        x.data_ptr(),
+                        FLOATS[x.dtype],
+                        weight.data_ptr(),
+                        FLOATS[weight.dtype],
+                        bias.data_ptr(),
+                    ), tokens
+            except (AttributeError, IndexError, KeyError, RuntimeError):
+                pass
         address, dtype, stride = self._tokens(x, kept)
         tokens = x.numel() // self._hidden
         packed = _MW_GATE_INPUTS.pack(

@@ -12,6 +12,8 @@ enum {
     LEAST_TILE = STREAMING_TOKENS << 16,
     /* Rows of a product are not cut finer, because each piece reads the whole weight. */
     FEWEST_ROWS = 48,
+    /* A product's columns are cut first, down to so many. Each piece gathers the rows again. */
+    WIDE_COLUMNS = 256,
     CUT_COLUMNS = sizeof(mw_dense_cut) / sizeof(int64_t)
 };
 
@@ -110,8 +112,10 @@ static mw_dense_cut cut_stage(const mw_dense *dense, const mw_dense_extent *exte
         return (mw_dense_cut){0};
     int64_t pieces = count_pieces(extent, tokens, workers);
     int64_t down = mw_min(pieces, extent->most_columns ? mw_max(1, rows / FEWEST_ROWS) : rows);
-    if (extent->most_rows)
+    if (extent->most_rows) {
+        down = mw_min(down, mw_divide_up(pieces, mw_max(1, extent->columns / WIDE_COLUMNS)));
         down = mw_max(down, mw_divide_up(rows, extent->most_rows));
+    }
     mw_dense_cut cut = {.rows = mw_divide_up(rows, down), .columns = extent->columns};
     if (extent->most_columns) {
         int64_t across =

@@ -103,7 +103,7 @@ void mw_gate_add_backward(const mw_dense_builder *b, const mw_gate_layer *layer,
                      [BACK_DWEIGHTS] = mw_dense_tokens(tensors[GATE_DWEIGHTS], MW_READ)},
         .constants = &layer->shape,
         .constants_bytes = sizeof layer->shape,
-        .scratch_bytes = experts * (int64_t)sizeof(float)};
+        .scratch_bytes = mw_gate_padded(&layer->shape) * (int64_t)sizeof(float)};
     mw_dense_add(b, &back);
     mw_dense_add_product(b, "back logits",
                          (mw_dense_product){tensors[GATE_X_GRADIENT], total, tensors[GATE_WEIGHT],

@@ -2,12 +2,19 @@
 #ifndef MW_OPS_GATE_TASKS_H
 #define MW_OPS_GATE_TASKS_H
 
+#include "ops/gate/lanes.h"
 #include "ops/gate/layer.h"
 
 /* What normalising adds to the sum of a token's chosen scores. */
 #define GATE_EPSILON 1e-20
 
-/* scores.c: the scores of one token's logits. */
+/* Floats in a row of scratch that has one for each expert. */
+static inline int64_t mw_gate_padded(const mw_gate_shape *shape)
+{
+    return mw_round_up(shape->experts, GATE_LANES);
+}
+
+/* scores.c: the scores of one token's logits, into such a row. */
 void mw_gate_score(const mw_gate_shape *shape, const float *logits, float *scores);
 
 /* choose.c: from logits to ids and weights. */
@@ -22,7 +29,7 @@ enum {
 extern const mw_task_type mw_gate_task_choose;
 int64_t mw_gate_choose_scratch(const mw_gate_shape *shape);
 
-/* gradient.c: the whole gradient of the logits. Scratch holds a float for each expert. */
+/* gradient.c: the whole gradient of the logits. Scratch holds a padded row. */
 enum {
     BACK_TOTAL,
     BACK_LOGITS,

@@ -7,7 +7,7 @@ from megaweave import MegaGate
 from megaweave.cli import main
 from support.layers import assert_same
 
-from .reference import assert_accurate, check, expected, make_gate, normal, results
+from .reference import assert_accurate, check, expected, make_gate, normal, results, scores_of
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 
@@ -108,6 +108,14 @@ def test_a_nan_comes_out_of_its_token_alone(scoring):
     _, weights, ids = gate(x)
     assert weights[1].isnan().all() and ids[1].tolist() == [0, 1, 2]
     assert torch.equal(weights[::2], clean[1][::2])
+
+
+@pytest.mark.parametrize("scoring", ["sigmoid", "sqrtsoftplus"])
+def test_each_score_is_accurate(scoring):
+    gate = MegaGate(1, 1, 1, scoring)
+    gate.weight.data.fill_(1)
+    z = torch.linspace(-86, 100, 5001).unsqueeze(1)
+    torch.testing.assert_close(gate(z)[1].double(), scores_of(gate, z.double()), rtol=1e-6, atol=0)
 
 
 def test_no_tokens():
