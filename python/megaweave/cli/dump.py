@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from megaweave.diagnostics import _diff, _dumps, _show
+    from megaweave.diagnostics import _diff, _dumps, _show, _text
 
     if arguments.action == "show":
-        print(_show.describe(_dumps.read(arguments.dump)))
+        _text.show(_show.describe(_dumps.read(arguments.dump)))
         return 0
     comparison = _diff.Comparison(arguments.rtol, arguments.atol)
     comparison.run(_dumps.read(arguments.a), _dumps.read(arguments.b))
-    print(comparison.describe())
+    _text.show(comparison.describe())
     return 1 if comparison.findings else 0

@@ -27,11 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from megaweave.diagnostics import _files, _merge, _plot, _summary, _trace
+    from megaweave.diagnostics import _files, _merge, _plot, _summary, _text, _trace
 
     document = _merge.merge(arguments.traces)
     if arguments.action == "summary":
-        print(_summary.describe(_trace.parse(document)))
+        _text.show(_summary.describe(_trace.parse(document)))
         return 0
     if arguments.output.exists() and any(map(arguments.output.samefile, arguments.traces)):
         raise ValueError(f"{arguments.output} is one of the traces; choose another output")

@@ -144,8 +144,8 @@ Call = list[Launch]
 
 
 def _pair(record: object, key: str, least: int = 0) -> tuple[int, int]:
-    items = get(record, key, list)
-    if len(items) != 2 or not all(isinstance(n, int) and least <= n < 1 << 62 for n in items):
+    items = [get({key: item}, key, int) for item in get(record, key, list)]
+    if len(items) != 2 or not all(least <= n < 1 << 62 for n in items):
         raise Damage(f'"{key}" is {str(items)[:60]}')
     return items[0], items[1]
 

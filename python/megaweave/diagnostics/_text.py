@@ -1,11 +1,18 @@
 """Text for terminals and pictures."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 
 def plain(text: str) -> str:
     """Shows control characters as escapes, so that a name cannot act on what displays it."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def show(text: str) -> None:
+    """Prints it, with escapes for what the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[object]], names: int) -> list[str]:

@@ -50,6 +50,7 @@ static mw_status build(mw_workspace *workspace, const mw_block_options *options,
                                 mw_workspace_ranks(workspace), direction, &block->passes[direction],
                                 &image));
         MW_TRY(mw_dense_load(workspace, image, &block->programs[direction]));
+        MW_TRY(mw_program_label(block->programs[direction], options->name));
     }
     const mw_block_pass *pass = &block->passes[FORWARD];
     char *end = block->terms + sizeof block->terms;

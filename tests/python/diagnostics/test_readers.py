@@ -108,6 +108,13 @@ def test_a_host_with_another_clock_is_aligned(tmp_path, command, skew):
     assert events[-1]["pid"] not in (1, 2)
 
 
+def test_a_terminal_that_knows_only_ascii(tmp_path):
+    trace = sample(0)
+    trace["traceEvents"][3]["args"]["label"] = "\N{SNOWMAN}"
+    words = "-m", "megaweave", "trace", "summary", written(tmp_path / "t.json", trace)
+    assert "\\u2603" in commands.run(sys.executable, *words, PYTHONIOENCODING="ascii")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_trace_that_an_editor_has_saved(tmp_path, command, encoding):
     text = json.dumps(sample(0), indent=1, sort_keys=True)
