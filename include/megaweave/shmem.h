@@ -164,7 +164,8 @@ MW_API mw_status mw_shmem_get(mw_shmem *group, void *target, const void *source,
 MW_API mw_status mw_shmem_wait(mw_shmem *group, const uint64_t *signal, mw_comparison comparison,
                                uint64_t value, int from, uint64_t *seen);
 
-/* Waits until all earlier puts and signals of this rank are in place. */
+/* Waits until all earlier puts and signals of this rank are in place. Those to a rank that has
+ * left, died or cannot be reached are dropped, which only a barrier reports. */
 MW_API mw_status mw_shmem_quiet(mw_shmem *group);
 
 #ifdef __cplusplus

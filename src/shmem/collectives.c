@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/pages.h"
-#include "shmem/group.h"
+#include "shmem/remote.h"
 
 enum {
     /* The most of each rank's data that an all-gather into private memory stages at once. */
@@ -146,7 +146,7 @@ mw_status mw_shmem_barrier(mw_shmem *group)
 {
     MW_TRY(enter(group));
     /* A note follows the puts to its own reader, but not those to a third rank. */
-    mw_status status = group->remote ? mw_shmem_quiet(group) : MW_OK;
+    mw_status status = group->remote ? mw_remote_confirm(group) : MW_OK;
     return finish(group, status == MW_OK ? mw_step_run(group, "barrier", MW_OK, NULL, 0) : status);
 }
 

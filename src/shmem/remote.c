@@ -222,6 +222,18 @@ mw_status mw_remote_quiet(mw_shmem *group)
     return await(&l);
 }
 
+static bool is_unreachable(void *context, int rank)
+{
+    const mw_remote *remote = ((const lag *)context)->remote;
+    return mw_is_remote(remote->group, rank) && remote->peers[rank].presence == MW_UNREACHABLE;
+}
+
+mw_status mw_remote_confirm(mw_shmem *group)
+{
+    MW_TRY(mw_remote_quiet(group));
+    return await(&(lag){group->remote, is_unreachable, .what = "at the delivery of puts"});
+}
+
 mw_status mw_group_drain(mw_shmem *group)
 {
     lag l = {group->remote, is_behind, .what = "at the sending of puts"};

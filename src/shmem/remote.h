@@ -15,6 +15,10 @@ mw_status mw_remote_open(mw_shmem *group, mw_star *star, uint64_t key);
 
 mw_status mw_remote_quiet(mw_shmem *group);
 
+/* A quiet that does not excuse a peer that cannot be reached, since it may live on without the
+ * puts. */
+mw_status mw_remote_confirm(mw_shmem *group);
+
 /* Delivers what is queued, tells the peers, and closes the connections. */
 mw_status mw_remote_leave(mw_shmem *group, mw_presence how);
 

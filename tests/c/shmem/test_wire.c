@@ -46,6 +46,17 @@ RANKS_TEST(bad_records_break_the_group_and_write_nothing, .ranks = 2, .no_group 
     }
 }
 
+RANKS_TEST(no_rank_passes_a_barrier_whose_puts_were_lost_between_two_others, .ranks = 3)
+{
+    char *block = allocate_block(self, BLOCK);
+    ranks_meet(self);
+    if (self->rank == 0) {
+        self->group->remote->peers[1].presence = MW_UNREACHABLE;
+        assert_ok(mw_shmem_put(self->group, block, "lost", 4, 1));
+    }
+    assert_fails(mw_shmem_barrier(self->group), MW_ERROR_PEER, "rank");
+}
+
 typedef struct journal {
     int count;
     int64_t values[8]; /* -1 for a malformed message. */
@@ -153,6 +164,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         OVER_UCX(bad_records_break_the_group_and_write_nothing),
+        OVER_UCX(no_rank_passes_a_barrier_whose_puts_were_lost_between_two_others),
         OVER_UCX(batches_are_put_in_order_and_strangers_ignored),
         OVER_UCX(loading_ucx_leaves_signals_alone),
         OVER_UCX(ucx_listens_on_loopback_only_and_survives_strays),
