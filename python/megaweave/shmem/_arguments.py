@@ -34,6 +34,12 @@ def check_tensor(name: str, tensor: torch.Tensor) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.device.type != "cpu" or tensor.layout != torch.strided or tensor.is_quantized:
         raise ValueError(f"{name} must be a plain dense tensor on the CPU")
+    storage = tensor.untyped_storage()
+    # The library cannot tell a freed block from a new one in the same place.
+    if getattr(storage, _FREED, False):
+        raise ValueError(f"{name} has been freed")
+    if tensor.numel() and not storage.nbytes():
+        raise ValueError(f"{name} has no memory: its storage was resized to 0")
 
 
 def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -47,12 +53,8 @@ def address(name: str, tensor: torch.Tensor) -> int:
     check_tensor(name, tensor)
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"{name} must be contiguous; its strides are {tensor.stride()}")
-    storage = tensor.untyped_storage()
-    # The library cannot tell a freed block from a new one in the same place.
-    if getattr(storage, _FREED, False):
-        raise ValueError(f"{name} has been freed")
     # An empty tensor's own data_ptr() is 0.
-    return storage.data_ptr() + int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def mark_freed(tensor: torch.Tensor) -> None:

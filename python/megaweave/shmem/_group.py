@@ -231,6 +231,8 @@ class Group:
             dtype = torch.get_default_dtype() if dtype is None else dtype
             if not isinstance(dtype, torch.dtype):
                 raise TypeError(f"dtype must be a torch.dtype, not {type(dtype).__name__}")
+            if str(dtype).startswith("torch.q"):
+                raise ValueError(f"dtype is {dtype}; a symmetric tensor cannot be quantized")
             lengths = shape if isinstance(shape, Sequence) else (shape,)
             sizes = tuple(integer("a size", length, 0, 2**63) for length in lengths)
             size = integer("the size in bytes", math.prod(sizes) * dtype.itemsize, 0, 2**63)
@@ -243,6 +245,9 @@ class Group:
         """Collective. Frees what `zeros` returned. The values of it and its views are then lost."""
         with self._refusing():
             start = address("tensor", tensor)
+            # The library would take these for null, and for the block that follows.
+            if not start or (tensor.storage_offset() and not tensor.numel()):
+                raise ValueError("tensor is empty, and not one that zeros returned")
         self._call("free", start)
         _arguments.mark_freed(tensor)
 

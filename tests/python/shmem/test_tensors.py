@@ -111,7 +111,22 @@ def test_a_freed_tensor_is_not_mistaken_for_its_successor(group):
         group.free(first)
     with pytest.raises(ValueError, match="freed"):
         group.put(view, torch.ones(3), 0)
+    with pytest.raises(ValueError, match="source has been freed"):
+        group.put(second, first, 0)
     assert not second.any()
+
+
+def test_an_empty_view_at_the_end_of_a_block_does_not_free_the_next(group):
+    first, second = group.zeros(16), group.zeros(16).fill_(1)
+    with pytest.raises(ValueError, match="empty"):
+        group.free(first[16:])
+    assert second.all()
+
+
+def without_memory():
+    view = torch.ones(8)[4:]
+    view.untyped_storage().resize_(0)
+    return view
 
 
 @pytest.mark.parametrize(
@@ -129,6 +144,10 @@ def test_a_freed_tensor_is_not_mistaken_for_its_successor(group):
         (lambda g, t, s: g.signal(s, 1, 0, op="xor"), "set, add"),
         (lambda g, t, s: g.wait(s, "=", 0), "comparison"),
         (lambda g, t, s: g.free(t[1:]), "inside a block"),
+        (lambda g, t, s: g.free(torch.empty(0)), "empty"),
+        (lambda g, t, s: g.put(t, without_memory(), 0), "source has no memory"),
+        (lambda g, t, s: g.get(t, 0, out=without_memory()), "out has no memory"),
+        (lambda g, t, s: g.zeros(4, torch.qint8), "quantized"),
         (lambda g, t, s: g.zeros((2**40, 2**40)), "size in bytes"),
         (lambda g, t, s: shmem.Group(bytes(60), 0, 1), "damaged"),
         (lambda g, t, s: shmem.Group(b"short", 0, 1), "5 bytes"),
