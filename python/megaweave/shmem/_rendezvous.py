@@ -80,7 +80,8 @@ def _listening_address(requests: list[_Request]) -> str | None:
         return None
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     towards = _address_towards(next(filter(None, afar), None))
-    return interface or towards or own.address or socket.gethostname()
+    endpoint = os.environ.get("MEGAWEAVE_ENDPOINT", "").rpartition(":")[0].strip("[]")
+    return interface or towards or own.address or _address_towards(endpoint) or socket.gethostname()
 
 
 class _Meeting:

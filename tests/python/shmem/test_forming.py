@@ -184,7 +184,7 @@ def shell(command):
     return run("sh", "-c", command, PATH=os.environ["PATH"] + ":/usr/sbin:/sbin").returncode == 0
 
 
-def on_two_hosts(rank, size):
+def on_two_hosts(rank, size, file):
     """Each rank moves to a network namespace of its own. Gloo's connections stay as they are."""
     pids = [None] * size
     moved = ctypes.CDLL(None).unshare(CLONE_NEWNET | CLONE_NEWNS) == 0
@@ -201,15 +201,18 @@ def on_two_hosts(rank, size):
     del os.environ["GLOO_SOCKET_IFNAME"]
     # The store is on rank 1's host, so rank 0 has to find an address of its own.
     store = dist.TCPStore("10.77.0.2", 29500, size, is_master=rank == 1)
-    group = shmem.Group.from_torch(dist.ProcessGroup(store, rank, size))
+    shmem.Group.from_torch(dist.ProcessGroup(store, rank, size)).close()
+    # A file tells no addresses.
+    os.environ["MEGAWEAVE_ENDPOINT"] = "10.77.0.2:7000"
+    group = shmem.Group.from_torch(dist.ProcessGroup(dist.FileStore(file, size), rank, size))
     return group.state().transports, members(group)
 
 
-def test_ranks_on_two_hosts_find_each_other():
+def test_ranks_on_two_hosts_find_each_other(tmp_path):
     if not shmem.transports()["ucx"].startswith("available"):
         pytest.skip("needs UCX")
     with ranks.Ranks(2) as fresh:
-        results = fresh.run(on_two_hosts)
+        results = fresh.run(on_two_hosts, str(tmp_path / "store"))
     if None in results:
         pytest.skip("machine: cannot make network namespaces")
     assert results == [(("local", "ucx"), [0, 1]), (("ucx", "local"), [0, 1])]
