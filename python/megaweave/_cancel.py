@@ -42,8 +42,11 @@ def _arm() -> None:
     watcher = _watch()
     next(watcher)
     _watchers.clear()
+    # A handler may itself wait in the library, and so poll the hook from inside the generator.
+    running = iter(functools.partial(getattr, watcher, "gi_running"), None)
+    answers = map(next, map((watcher, itertools.repeat(0)).__getitem__, running))
     # A second signal can end the generator while it handles the first.
-    _watchers[threading.main_thread().ident] = itertools.chain(watcher, itertools.repeat(1))
+    _watchers[threading.main_thread().ident] = itertools.chain(answers, itertools.repeat(1))
 
 
 def reraise() -> None:

@@ -103,6 +103,19 @@ def test_ctrl_c_ends_a_wait_and_a_new_group_works():
     ranks.run(3, press_ctrl_c)
 
 
+def test_a_signal_handler_may_itself_wait():
+    outer = shmem.Group(shmem.unique_id(), 0, 1, timeout=60)
+    inner = shmem.Group(shmem.unique_id(), 0, 1, timeout=0.2)
+    first, second = outer.zeros(1, dtype=torch.int64), inner.zeros(1, dtype=torch.int64)
+    before = signal.signal(signal.SIGUSR1, lambda *_: inner.wait(second, "==", 1))
+    try:
+        with outer, inner, pytest.raises(megaweave.Error, match=r"waited 0\.2 s"):
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            outer.wait(first, "==", 1)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
 def test_the_hook_keeps_a_handlers_exception_for_the_main_thread():
     hook = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(_cancel.HOOK)
     answers = []
