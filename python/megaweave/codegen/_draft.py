@@ -30,7 +30,8 @@ def read_config(model: str | os.PathLike[str], **where: Any) -> Any:
         return transformers.AutoConfig.from_pretrained(model, trust_remote_code=False, **where)
     # A bad field is reported with exceptions of many classes.
     except Exception as error:
-        raise ValueError(f"cannot read the configuration of {model}: {error}") from error
+        what = model if os.path.exists(model) else f"{model}, which is no folder here"
+        raise ValueError(f"cannot read the configuration of {what}: {error}") from error
 
 
 def _skeleton(config: Any) -> Any:

@@ -79,7 +79,9 @@ def load_model(folder: StrPath, checkpoint: StrPath, ep_group: Any = None, **opt
 
     kind = getattr(_import(path, content), metadata["model_class"])
     where = {key: options[key] for key in _LOCATING_OPTIONS if key in options}
-    found = _draft.read_config(checkpoint, **where).model_type
-    if found != metadata["model_type"]:
+    config = _draft.read_config(checkpoint, **where)
+    if (found := config.model_type) != metadata["model_type"]:
         raise ValueError(f"{checkpoint} is {found}, but {root} is for {metadata['model_type']}")
+    # Some families use another's classes, with a configuration of their own.
+    kind.config_class = type(config)
     return hf.load_sharded(checkpoint, ep_group, model_class=kind, **options)

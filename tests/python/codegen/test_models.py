@@ -1,5 +1,6 @@
 """Generated models against stock transformers, in processes other than the one that wrote them."""
 
+import copy
 import inspect
 import json
 import shutil
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import megaweave.hf
 from hf import models
+from hf.conftest import one_thread  # noqa: F401
 from megaweave.cli import main
 from megaweave.codegen import generate_model, load_model
 from support import ranks
@@ -78,6 +80,29 @@ def matches_stock(rank, size, root, family):
 @pytest.mark.parametrize("size", [1, 2])
 def test_logits_and_gradients_match_stock(root, size, family):
     ranks.run(size, matches_stock, root, family)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_a_copy_generates_and_keeps_the_stock_dtypes(root, family):
+    model = load_model(root / f"{family}_fused", root / family)
+    stock = AutoModelForCausalLM.from_pretrained(root / family, experts_implementation="eager")
+    prompt = models.tokens(1, 4)
+    expected = stock.generate(prompt, max_new_tokens=4)
+    assert torch.equal(model.generate(prompt, max_new_tokens=4), expected)
+    model = copy.deepcopy(model)
+    assert torch.equal(model.generate(prompt, max_new_tokens=4), expected)
+    ours, theirs = (each.bfloat16()(prompt, output_router_logits=True) for each in (model, stock))
+    assert ours.router_logits[0].dtype == theirs.router_logits[0].dtype
+    models.assert_close(ours.router_logits[0], theirs.router_logits[0], 2**-7)
+
+
+def test_a_family_that_borrows_its_classes_keeps_its_configuration(tmp_path):
+    stock = models.small_model("sarvam_moe", "eager")
+    stock.save_pretrained(tmp_path)
+    generate_model(tmp_path, tmp_path / "out")
+    model = load_model(tmp_path / "out", tmp_path)
+    assert type(model.config) is type(stock.config)
+    models.assert_close(model(models.tokens(1, 4)).logits, stock(models.tokens(1, 4)).logits)
 
 
 def test_the_diff_turns_the_original_into_the_generated_file(root):
@@ -147,6 +172,11 @@ def test_an_unsupported_model_is_refused_by_name(tmp_path, family, changes, reas
     with pytest.raises(ValueError, match=rf"\({family}\) is not supported: .*{reason}"):
         generate_model(tmp_path, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(ValueError, match="absent, which is no folder here"):
+        generate_model(tmp_path / "absent", tmp_path / "out")
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(root):
