@@ -64,6 +64,8 @@ test-python: tools-test native
 	$(call set_up_python,test)
 	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest $(ARGS)
 
+# GCC 12's leak check misreads the thread-local storage of loaded libraries, and crashes on UCX's.
+test-asan: CTEST_PREFIX = ASAN_OPTIONS=intercept_tls_get_addr=0
 test-asan: tools-test
 	$(call build,build/asan,-DMW_TESTS=ON -DMW_SANITIZE=$(ASAN),all)
 	$(call ctest,build/asan)
