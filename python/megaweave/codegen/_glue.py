@@ -6,12 +6,16 @@ from typing import Any
 import torch
 
 from megaweave import MegaGate, MegaMoeExperts
-from megaweave.hf._activation import Activation, identify
-from megaweave.hf._clip import register as include_in_gradient_norms
-from megaweave.hf._families import check_parameters
-from megaweave.hf._hook import _ScaleGradient as ScaleGradient
-from megaweave.hf._hook import sizes as expert_sizes
-from megaweave.hf._placement import Placement, placement_of
+from megaweave.hf.support import (
+    Activation,
+    Placement,
+    ScaleGradient,
+    check_parameters,
+    expert_sizes,
+    identify,
+    include_in_gradient_norms,
+    placement_of,
+)
 
 # Kept beside the experts modules, so that a copied or unpickled model makes layers of its own.
 _LAYERS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()

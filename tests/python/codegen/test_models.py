@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -111,6 +112,7 @@ def test_the_diff_turns_the_original_into_the_generated_file(root):
     assert "return MegaMoeExperts(" in text
     assert "= MegaGate(" in text
     assert "megaweave.codegen" not in text
+    assert not re.search(r"megaweave[\w.]*\._", text)
     assert "Licensed under the Apache License" in text
     lines = models.interface_sources()["transformers.models.mixtral.modeling_mixtral"].split("\n")
     patched, taken = [], 0
