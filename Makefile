@@ -72,7 +72,8 @@ test-asan: tools-test
 test-asan: ASAN = address,undefined
 
 # ThreadSanitizer's address map does not allow for as much randomisation as recent kernels apply.
-test-tsan: CTEST_PREFIX = setarch -R
+# And it crashes in the hooks that UCX patches into the C library, which TCP does not need.
+test-tsan: CTEST_PREFIX = UCX_MEM_EVENTS=no setarch -R
 test-tsan: tools-test
 	$(call build,build/tsan,-DMW_TESTS=ON -DMW_SANITIZE=thread,all)
 	$(call ctest,build/tsan)
