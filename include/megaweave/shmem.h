@@ -113,6 +113,10 @@ MW_API mw_status mw_shmem_blocks(mw_shmem *group, mw_shmem_block *blocks, size_t
  * cannot be used, the call fails and says why. */
 MW_API mw_status mw_shmem_probe(const char *transport, char *detail, size_t capacity);
 
+/* Whether the library that MEGAWEAVE_SHMEM_LIBRARY names has `symbol`. It fails only if that
+ * library cannot be loaded. */
+MW_API mw_status mw_shmem_vendor_has(const char *symbol, int *exists);
+
 /* ---- Collective calls ---- */
 
 /* The block is zeroed and backed by memory, and on return every rank may be written to. It never

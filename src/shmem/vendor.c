@@ -44,6 +44,7 @@ static const char *const names[ROLES][2] = {
 static struct {
     pthread_mutex_t lock;
     char path[PATH_MAX]; /* Empty until then. */
+    void *handle;
     bool legacy;
     void *symbols[ROLES];
     const char *found[ROLES];
@@ -85,6 +86,7 @@ static mw_status resolve(const char *path)
                 library.legacy = generation;
         }
     }
+    library.handle = handle;
     snprintf(library.path, sizeof library.path, "%s", path);
     return MW_OK;
 }
@@ -100,7 +102,7 @@ static mw_status require(role r)
                    names[r][1]);
 }
 
-static mw_status load(void)
+static mw_status open_library(void)
 {
     const char *path = mw_environment(VARIABLE);
     if (!path)
@@ -112,6 +114,22 @@ static mw_status load(void)
     if (strcmp(path, library.path) != 0)
         return mw_fail(MW_ERROR_STATE, VARIABLE " is %s, but this process has loaded %s", path,
                        library.path);
+    return MW_OK;
+}
+
+mw_status mw_shmem_vendor_has(const char *symbol, int *exists)
+{
+    if (!symbol || !exists)
+        return mw_fail(MW_ERROR_ARGUMENT, "mw_shmem_vendor_has got a null pointer");
+    *exists = 0;
+    MW_TRY(open_library());
+    *exists = dlsym(library.handle, symbol) != NULL;
+    return MW_OK;
+}
+
+static mw_status load(void)
+{
+    MW_TRY(open_library());
     /* Some libraries have nothing to finalise. */
     for (role r = 0; r < ROLES; r++)
         if (r != FINALIZE)

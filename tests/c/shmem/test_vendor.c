@@ -77,6 +77,12 @@ RANKS_TEST(what_is_missing_is_named, .ranks = 3, .no_group = true)
         {"absent", "cannot load MEGAWEAVE_SHMEM_LIBRARY"}};
     choose_library(cases[self->rank][0]);
     assert_fails(open_alone(&self->group), MW_ERROR_UNSUPPORTED, path, cases[self->rank][1]);
+    int exists = -1;
+    assert_int_equal(mw_shmem_vendor_has("aclshmem_ptr", &exists),
+                     self->rank == 2 ? MW_ERROR_UNSUPPORTED : MW_OK);
+    assert_int_equal(exists, 0);
+    mw_shmem_vendor_has("aclshmemx_get_uniqueid", &exists);
+    assert_int_equal(exists, self->rank != 2);
 }
 
 RANKS_TEST(the_heap_is_fixed_and_serves_one_group, .ranks = 2, .no_group = true)
