@@ -145,9 +145,21 @@ static void assert_nothing_is_named(void)
     fclose(maps);
 }
 
+/* UCX 1.13 can fail an assertion of its own, and abort, if a peer dies during their handshake. */
+static bool survives_kills_in_open(void)
+{
+    char detail[512];
+    if (layout_of_test() == LAYOUT_LOCAL)
+        return true;
+    assert_ok(mw_shmem_probe("ucx", detail, sizeof detail));
+    return !strstr(detail, "UCX 1.13.");
+}
+
 static void run_job(test_rank *self)
 {
     trial *t = (trial *)self->context;
+    if (!survives_kills_in_open() && self->rank == 0 && t->from == FROM_OPEN)
+        t->from = FROM_START;
     bool victim = self->rank == t->victim;
     char name[16];
     snprintf(name, sizeof name, "rank %d", t->victim);
