@@ -79,7 +79,7 @@ def test_the_tutorial(prefix, libraries, checkout, tmp_path, ranks):
         "cc", shutil.copy(source, tmp_path), *flags, f"-Wl,-rpath,{libraries}", "-lm", "-o", program
     )
     output = run(prefix / "bin/mwrun", "-n", ranks, program, MEGAWEAVE_CHECK="1")
-    assert output.count(", ok\n") == ranks
+    assert output.count(", ok") == ranks
 
 
 @pytest.mark.parametrize(
