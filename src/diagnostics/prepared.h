@@ -44,7 +44,7 @@ static inline const mw_operand *mw_prepared_operand(const mw_prepared *prepared,
     return &prepared->operands[2 * access + is_output];
 }
 
-/* Writes a run's owner, such as "expert 17", and returns it. Null if it has none, or `run` is -1.
+/* Writes a run's owner, such as "part 17", and returns it. Null if it has none, or `run` is -1.
  */
 const char *mw_prepared_owner(const mw_prepared *prepared, int32_t run, char text[MW_OWNER_BYTES]);
 
