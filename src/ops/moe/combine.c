@@ -17,9 +17,9 @@ static const float *find(const mw_task *task, int64_t position, mw_moe_port own,
     const int64_t *home = (const int64_t *)mw_moe_data(task, MOE_STARTS) + task->rank;
     const int64_t *own_rows = mw_moe_data(task, MOE_OWN_ROWS);
     if (position >= home[0] && position < home[1])
-        return mw_moe_row(mw_moe_view(task, own), own_rows[position - home[0]]);
-    return mw_moe_row(mw_moe_view(task, foreign),
-                      position < home[0] ? position : position - (home[1] - home[0]));
+        return mw_view_row(mw_moe_view(task, own), own_rows[position - home[0]]);
+    return mw_view_row(mw_moe_view(task, foreign),
+                       position < home[0] ? position : position - (home[1] - home[0]));
 }
 
 static void sum_results(const mw_task *task, int64_t token, const int64_t *positions)
@@ -36,12 +36,12 @@ static void sum_results(const mw_task *task, int64_t token, const int64_t *posit
         weights[terms++] = layer->is_backward ? 1 : records[positions[k]].weight;
     }
     if (mw_moe_data(task, MOE_ADDEND)) {
-        rows[terms] = mw_moe_row(mw_moe_view(task, MOE_ADDEND), token);
+        rows[terms] = mw_view_row(mw_moe_view(task, MOE_ADDEND), token);
         weights[terms++] = 1;
     }
     const mw_view *sum = mw_moe_view(task, MOE_SUM);
     mw_moe_settings_of(task)->kernels->sum_rows(rows, weights, terms, sum->columns,
-                                                mw_moe_row(sum, token), sum->dtype);
+                                                mw_view_row(sum, token), sum->dtype);
 }
 
 static void gather_scores(const mw_task *task, int64_t token, const int64_t *positions)
@@ -51,7 +51,7 @@ static void gather_scores(const mw_task *task, int64_t token, const int64_t *pos
     for (int64_t k = 0; k < out->columns; k++)
         scores[k] = positions[k] < 0 ? 0 : *find(task, positions[k], MOE_SCORES, MOE_SCORES_IN);
     mw_moe_settings_of(task)->kernels->convert(scores, MW_FLOAT32, out->columns,
-                                               mw_moe_row(out, token), out->dtype);
+                                               mw_view_row(out, token), out->dtype);
 }
 
 static mw_status combine(const mw_task *task)

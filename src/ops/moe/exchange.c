@@ -125,7 +125,7 @@ static mw_status send_tokens(const mw_task *task)
         int64_t count = mw_min(batch, tokens - first);
         for (int64_t i = 0; i < count; i++)
             memcpy((char *)task->scratch + i * row_bytes,
-                   mw_moe_row(source, sent[start + first + i]), (size_t)row_bytes);
+                   mw_view_row(source, sent[start + first + i]), (size_t)row_bytes);
         MW_TRY(put_rows(task, port == MOE_X ? MOE_X_IN : MOE_DY_IN, peer->our_token + first,
                         task->scratch, count, rank));
     }
@@ -140,11 +140,11 @@ static mw_status return_results(const mw_task *task)
         mw_moe_segment segment = segments[task->group * task->ranks + rank];
         if (mw_moe_has_results(task))
             MW_TRY(put_rows(task, MOE_RESULTS_IN, segment.result,
-                            mw_moe_row(mw_moe_view(task, MOE_RESULTS), segment.row), segment.rows,
+                            mw_view_row(mw_moe_view(task, MOE_RESULTS), segment.row), segment.rows,
                             rank));
         if (mw_moe_has_scores(task))
             MW_TRY(put_rows(task, MOE_SCORES_IN, segment.result,
-                            mw_moe_row(mw_moe_view(task, MOE_SCORES), segment.row), segment.rows,
+                            mw_view_row(mw_moe_view(task, MOE_SCORES), segment.row), segment.rows,
                             rank));
     }
     return MW_OK;

@@ -20,11 +20,11 @@ static mw_status run_back_activation(const mw_task *task)
     mw_moe_tile tile = mw_moe_tile_of(task);
     int64_t count = shape->intermediate;
     for (int64_t row = tile.expert_row + tile.row, i = 0; i < tile.rows; i++, row++) {
-        float *hidden = mw_moe_row(mw_moe_view(task, MOE_HIDDEN), row);
+        float *hidden = mw_view_row(mw_moe_view(task, MOE_HIDDEN), row);
         if (!tiles[MOE_JOB_BACK_DOWN])
             memset(hidden, 0, (size_t)count * sizeof *hidden);
-        mw_gated pre = mw_moe_gated(shape, mw_moe_row(kept, row), count, 0, count);
-        mw_gated gradient = mw_moe_gated(shape, mw_moe_row(gradients, row), count, 0, count);
+        mw_gated pre = mw_moe_gated(shape, mw_view_row(kept, row), count, 0, count);
+        mw_gated gradient = mw_moe_gated(shape, mw_view_row(gradients, row), count, 0, count);
         scores[row] = settings->kernels->activate_backward(&shape->activation, &pre, weights[row],
                                                            hidden, &gradient);
         if (bias && mw_moe_has_scores(task))

@@ -11,6 +11,7 @@
 #include "kernels/kernels.h"
 #include "megaweave/moe.h"
 #include "megaweave/task.h"
+#include "ops/view.h"
 
 typedef enum mw_moe_port {
     /* The caller's. The parameters, and their gradients, are in the order of mw_moe_part. */
@@ -193,12 +194,6 @@ static inline void *mw_moe_data(const mw_task *task, mw_moe_port port)
 static inline const mw_moe_settings *mw_moe_settings_of(const mw_task *task)
 {
     return mw_moe_data(task, MOE_SETTINGS);
-}
-
-/* Row `row` of a view of floats. */
-static inline void *mw_moe_row(const mw_view *view, int64_t row)
-{
-    return (char *)view->data + row * view->stride * mw_float_size(view->dtype);
 }
 
 /* Where an expert's parameter or gradient begins, `offset` elements on. Null if there is none. */

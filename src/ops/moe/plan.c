@@ -48,9 +48,9 @@ static int64_t list_rows(const mw_task *task, int64_t expert, int rank, source *
     int64_t tokens = 0;
     for (; from->read < from->count && from->records[from->read].expert == expert; row++) {
         const mw_moe_record *record = &from->records[from->read];
-        x_rows[row] = mw_moe_row(x, from->first_token + record->token);
+        x_rows[row] = mw_view_row(x, from->first_token + record->token);
         if (dy_rows) {
-            dy_rows[row] = mw_moe_row(dy, from->first_token + record->token);
+            dy_rows[row] = mw_view_row(dy, from->first_token + record->token);
             weights[row] = record->weight;
         }
         if (is_home)

@@ -82,7 +82,7 @@ static mw_status run_product(const mw_task *task)
 {
     mw_moe_tile tile = mw_moe_tile_of(task);
     const mw_view *out = mw_moe_view(task, products[mw_moe_layer_of(task)->job].out);
-    float *first = mw_moe_row(out, tile.expert_row + tile.row);
+    float *first = mw_view_row(out, tile.expert_row + tile.row);
     multiply(task, pack(task, &tile), tile.column, tile.columns, first + tile.column, out->stride);
     return MW_OK;
 }
@@ -105,7 +105,7 @@ static mw_status run_gate_up(const mw_task *task)
     const mw_view *kept = mw_moe_view(task, kept_port(task));
     char *spare = kernel_scratch(task, &product) + kernels->scratch_bytes;
     int64_t stride = kept->data ? kept->stride : 2 * tile.columns + ROW_PADDING;
-    mw_gated pre = kept->data ? mw_moe_gated(shape, mw_moe_row(kept, row), shape->intermediate,
+    mw_gated pre = kept->data ? mw_moe_gated(shape, mw_view_row(kept, row), shape->intermediate,
                                              tile.column, tile.columns)
                               : mw_moe_gated(shape, (float *)spare, tile.columns, 0, tile.columns);
     if (!pre.gate) {
@@ -119,7 +119,7 @@ static mw_status run_gate_up(const mw_task *task)
     for (int64_t i = 0; i < tile.rows && !layer->is_backward; i++) {
         mw_gated in = {pre.gate ? pre.gate + i * stride : NULL, pre.up + i * stride, pre.step,
                        pre.count};
-        float *out = mw_moe_row(mw_moe_view(task, MOE_HIDDEN), row + i);
+        float *out = mw_view_row(mw_moe_view(task, MOE_HIDDEN), row + i);
         kernels->activate(&shape->activation, &in, out + tile.column);
     }
     return MW_OK;

@@ -68,7 +68,7 @@ static inline mw_rows mw_moe_rows(const mw_task *task, mw_moe_port port, int64_t
         return (mw_rows){.table = (const void *const *)view->data + row,
                          .first = column,
                          .dtype = mw_moe_view(task, MOE_X)->dtype};
-    return (mw_rows){.base = mw_moe_row(view, row), .stride = view->stride, .first = column};
+    return (mw_rows){.base = mw_view_row(view, row), .stride = view->stride, .first = column};
 }
 
 /* Gate and up values `first` to `first + count` of a row of W1's outputs, which has `half` of each.

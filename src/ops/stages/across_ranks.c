@@ -17,9 +17,9 @@ static mw_status run_put(const mw_task *task)
     size_t bytes = (size_t)(batch * in->columns * mw_float_size(in->dtype));
     for (int turn = 1; turn <= task->ranks; turn++)
         for (int64_t row = 0; row < in->rows; row += batch)
-            MW_TRY(mw_task_put(
-                task, tensor, mw_stages_row(&views[ALL_RANKS], task->rank * in->rows + row),
-                mw_stages_row(in, row), bytes, (task->rank + turn) % task->ranks, 0));
+            MW_TRY(mw_task_put(task, tensor,
+                               mw_view_row(&views[ALL_RANKS], task->rank * in->rows + row),
+                               mw_view_row(in, row), bytes, (task->rank + turn) % task->ranks, 0));
     return MW_OK;
 }
 
@@ -71,14 +71,14 @@ static mw_status run_reduce(const mw_task *task)
     float *sums = task->scratch;
     float *term = sums + out->columns;
     for (int64_t row = 0; row < out->rows; row++) {
-        kernels->convert(mw_stages_row(all, row), all->dtype, out->columns, sums, MW_FLOAT32);
+        kernels->convert(mw_view_row(all, row), all->dtype, out->columns, sums, MW_FLOAT32);
         for (int rank = 1; rank < task->ranks; rank++) {
-            kernels->convert(mw_stages_row(all, rank * out->rows + row), all->dtype, out->columns,
+            kernels->convert(mw_view_row(all, rank * out->rows + row), all->dtype, out->columns,
                              term, MW_FLOAT32);
             for (int64_t i = 0; i < out->columns; i++)
                 sums[i] += term[i];
         }
-        kernels->convert(sums, MW_FLOAT32, out->columns, mw_stages_row(out, row), out->dtype);
+        kernels->convert(sums, MW_FLOAT32, out->columns, mw_view_row(out, row), out->dtype);
     }
     return MW_OK;
 }

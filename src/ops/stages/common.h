@@ -7,6 +7,7 @@
 #include "kernels/kernels.h"
 #include "megaweave/stages.h"
 #include "megaweave/task.h"
+#include "ops/view.h"
 
 /* Reads the spec of an operand, which must have fixed columns: `columns` of them, unless that is 0.
  */
@@ -31,10 +32,5 @@ mw_tensor mw_stages_finish(mw_graph *graph, const char *name, mw_status status, 
  * them have the same rows. */
 mw_status mw_stages_operands(const mw_task *task, int count, int by_row, mw_view *views,
                              const mw_kernels **kernels);
-
-static inline void *mw_stages_row(const mw_view *view, int64_t row)
-{
-    return (char *)view->data + row * view->stride * mw_float_size(view->dtype);
-}
 
 #endif

@@ -35,21 +35,21 @@ static mw_status run(const mw_task *task)
             .columns = out->columns,
             .form = in_out ? MW_FORM_BROADCAST : MW_FORM_DOT,
             .weight_dtype = views[WEIGHT].dtype,
-            .weights = mw_stages_row(&views[WEIGHT], in_out ? 0 : first),
+            .weights = mw_view_row(&views[WEIGHT], in_out ? 0 : first),
             .weight_stride = views[WEIGHT].stride,
             .bias = views[BIAS].data,
             .bias_dtype = views[BIAS].dtype,
-            .out = is_direct ? mw_stages_row(out, row) : sums,
+            .out = is_direct ? mw_view_row(out, row) : sums,
             .out_stride = is_direct ? out->stride : out->columns,
         };
-        mw_rows in = {.base = mw_stages_row(&views[IN], row),
+        mw_rows in = {.base = mw_view_row(&views[IN], row),
                       .stride = views[IN].stride,
                       .dtype = views[IN].dtype};
         kernels->pack(&product, &in, packed);
         kernels->multiply(&product, packed, task->scratch);
         for (int64_t i = 0; i < product.rows && !is_direct; i++)
             kernels->convert(sums + i * out->columns, MW_FLOAT32, out->columns,
-                             mw_stages_row(out, row + i), out->dtype);
+                             mw_view_row(out, row + i), out->dtype);
     }
     return MW_OK;
 }

@@ -25,12 +25,12 @@ typedef struct params {
 static void load(const mw_kernels *kernels, const mw_view *view, int64_t row, float *values)
 {
     if (view->data)
-        kernels->convert(mw_stages_row(view, row), view->dtype, view->columns, values, MW_FLOAT32);
+        kernels->convert(mw_view_row(view, row), view->dtype, view->columns, values, MW_FLOAT32);
 }
 
 static void store(const mw_kernels *kernels, const float *values, const mw_view *view, int64_t row)
 {
-    kernels->convert(values, MW_FLOAT32, view->columns, mw_stages_row(view, row), view->dtype);
+    kernels->convert(values, MW_FLOAT32, view->columns, mw_view_row(view, row), view->dtype);
 }
 
 static bool takes_two(const params *p)

@@ -1,0 +1,13 @@
+#ifndef MW_OPS_VIEW_H
+#define MW_OPS_VIEW_H
+
+#include "base/sizes.h"
+#include "megaweave/task.h"
+
+/* Row `row` of a view of floats. */
+static inline void *mw_view_row(const mw_view *view, int64_t row)
+{
+    return (char *)view->data + row * view->stride * mw_float_size(view->dtype);
+}
+
+#endif
