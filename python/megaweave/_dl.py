@@ -10,6 +10,10 @@ class _LinkMap(ctypes.Structure):
     _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
 
 
+class _SymbolInfo(ctypes.Structure):
+    _fields_ = (("file", ctypes.c_char_p), ("others", ctypes.c_void_p * 3))
+
+
 def open_local(name: str) -> ctypes.CDLL:
     """Loads a library without adding its symbols to the global scope. Raises OSError."""
     return ctypes.CDLL(name, mode=os.RTLD_NOW | os.RTLD_LOCAL)
@@ -31,3 +35,19 @@ def loaded_from(name: str) -> str | None:
     path = os.fsdecode(entry.contents.name)
     close(library)
     return path
+
+
+def address_of(symbol: str, name: str | None) -> int | None:
+    """Looks in a loaded library and its dependencies, or without `name` in the global scope."""
+    try:
+        function = ctypes.CDLL(name, mode=os.RTLD_LAZY | os.RTLD_NOLOAD)[symbol]
+    except (OSError, AttributeError):
+        return None
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def library_at(address: int) -> str:
+    """The path of the library that defines the symbol at `address`."""
+    info = _SymbolInfo()
+    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
+    return os.fsdecode(info.file)

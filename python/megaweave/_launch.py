@@ -3,11 +3,10 @@
 import ctypes
 import functools
 import os
-from pathlib import Path
 
 import torch
 
-from megaweave import _cancel, _loader
+from megaweave import _cancel, _loader, _openmp
 
 DTYPES = {
     torch.float32: 0,
@@ -33,26 +32,10 @@ class _Options(ctypes.Structure):
     )
 
 
-def _openmp_entry() -> int | None:
-    """The address of GOMP_parallel in the OpenMP runtime that PyTorch itself uses, if any."""
-    path = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
-    for name in (str(path), path.name):
-        try:
-            entry = ctypes.CDLL(name, os.RTLD_NOLOAD).GOMP_parallel
-        except (OSError, AttributeError):
-            continue
-        return ctypes.cast(entry, ctypes.c_void_p).value
-    return None
-
-
-# OpenMP's threads do not survive a fork, and a child that called on them would wait forever.
-_OPENMP_PROCESS = os.getpid()
-
-
 @functools.cache
 def _options_for(workers: int) -> bytes:
     options = _Options(size=ctypes.sizeof(_Options), workers=workers, cancel_poll=_cancel.HOOK)
-    entry = _openmp_entry() if os.getpid() == _OPENMP_PROCESS else None
+    entry = _openmp.team_entry()
     if entry:
         options.team_run = ctypes.cast(_loader.library().mw_team_run_openmp, ctypes.c_void_p)
         options.team_context = entry
