@@ -195,6 +195,10 @@ static mw_status initialise(const mw_shmem *group, int64_t bytes)
                                                         &session.id.legacy, attributes));
     }
     cann_attributes *attributes = &session.attributes.current;
+    /* The header's C++ initialisers give these, and the library refuses an engine of 0. */
+    attributes->options =
+        (cann_options){.version = CANN_OPTIONS_VERSION, .engine = CANN_ENGINE_MTE};
+    attributes->socket = -1;
     MW_TRY(check(ATTRIBUTES,
                  CALL(cann_attributes_from_id, ATTRIBUTES)(group->rank, group->ranks, bytes,
                                                            &session.id.current, attributes)));

@@ -51,7 +51,7 @@ int aclshmemx_set_attr_uniqueid_args(int rank, int ranks, int64_t heap_bytes, ca
 int aclshmemx_init_attr(int flags, cann_attributes *attributes)
 {
     NOTE(" init %d in %u s,", flags, attributes->options.init_timeout);
-    return CANN_SUCCESS;
+    return attributes->options.engine > 0 ? CANN_SUCCESS : CANN_BAD_VALUE;
 }
 
 void *aclshmem_malloc(size_t bytes)
