@@ -85,7 +85,8 @@ MW_API mw_status mw_shmem_open(const mw_shmem_id *id, int rank, int ranks,
                                const mw_shmem_options *options, mw_shmem **group);
 
 /* Collective over all ranks that mwrun, torchrun, mpirun or srun started. Without a launcher, the
- * group has one rank. */
+ * group has one rank. Where nothing tells the job from others, it fails and asks for MEGAWEAVE_JOB.
+ */
 MW_API mw_status mw_shmem_open_from_environment(const mw_shmem_options *options, mw_shmem **group);
 
 /* Not collective. Delivers this rank's puts and ends its membership: calls on the group fail from

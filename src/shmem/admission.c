@@ -230,7 +230,8 @@ static mw_status introduce(mw_star *star, const mw_venue *venue, int fd)
     MW_TRY(mw_socket_receive(fd, &answer, sizeof answer, &star->patience));
     char text[MW_ADDRESS_TEXT_BYTES];
     if (!mw_key_equal(answer, proof_of(venue->secret, "hub", &c)))
-        return mw_fail(MW_ERROR_MISMATCH, "what listens at %s is not rank 0, or has another secret",
+        return mw_fail(MW_ERROR_MISMATCH,
+                       "what listens at %s is not rank 0 of this job, or has another secret",
                        mw_address_text(&venue->address, text));
     return MW_OK;
 }

@@ -132,7 +132,7 @@ mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shm
                         bool vendor_allowed, mw_shmem **opened);
 
 /* For ranks that are given `place`, as host:port, and no id. See MEGAWEAVE_SECRET. */
-mw_status mw_venue_at(const char *place, int rank, mw_venue *venue);
+mw_status mw_venue_at(const char *place, int rank, int ranks, mw_venue *venue);
 
 /* Lists an open group, to be left at exit. */
 void mw_group_register(mw_shmem *group);

@@ -100,6 +100,7 @@ static int default_options(cann_options *options)
     return result;
 }
 
+/* As in the vendor's library, the address and the options stay as the caller has set them. */
 int aclshmemx_set_attr_uniqueid_args(int rank, int ranks, int64_t heap_bytes, cann_id *id,
                                      cann_attributes *attributes)
 {
@@ -110,9 +111,11 @@ int aclshmemx_set_attr_uniqueid_args(int rank, int ranks, int64_t heap_bytes, ca
         return result;
     id->rank = rank;
     id->ranks = ranks;
-    *attributes =
-        (cann_attributes){rank, ranks, .heap_bytes = (uint64_t)heap_bytes, .socket = -1, .id = id};
-    return default_options(&attributes->options);
+    attributes->rank = rank;
+    attributes->ranks = ranks;
+    attributes->heap_bytes = (uint64_t)heap_bytes;
+    attributes->id = id;
+    return CANN_SUCCESS;
 }
 
 int shmem_set_attr(int32_t rank, int32_t ranks, uint64_t heap_bytes, const char *ip_port,
@@ -135,10 +138,17 @@ static int initialise(const mw_venue *venue, int rank, int ranks, uint64_t heap_
     int result = check_place(rank, ranks, heap_bytes);
     if (result != CANN_SUCCESS || (result = check_tls()) != CANN_SUCCESS)
         return result;
+    double later_timeout = given->control_timeout;
+    if (!given->control_timeout)
+        result = result_of(mw_environment_timeout(&later_timeout));
+    if (result != CANN_SUCCESS)
+        return result;
     mw_shmem_options options = {sizeof options, given->init_timeout, .heap_limit = heap_bytes};
     pthread_mutex_lock(&lock);
     result = group ? complain(CANN_INTERNAL, "it is initialised already")
                    : result_of(mw_group_open(venue, rank, ranks, &options, false, &group));
+    if (result == CANN_SUCCESS)
+        group->timeout = later_timeout;
     pthread_mutex_unlock(&lock);
     return result;
 }
@@ -150,24 +160,34 @@ static mw_status read_id(int32_t version, int32_t expected, const void *opaque, 
     return mw_id_read(opaque, venue);
 }
 
-static mw_status read_ip_port(const cann_attributes *attributes, mw_venue *venue)
+/* By default an address comes first, since callers pass a blank id with it. */
+static mw_status find_venue(int flags, const cann_attributes *attributes, mw_venue *venue)
 {
-    char text[sizeof attributes->ip_port + 1] = "";
-    memcpy(text, attributes->ip_port, sizeof attributes->ip_port);
-    const char *place = strstr(text, "://");
-    if (!place)
+    char url[sizeof attributes->ip_port + 1] = "";
+    memcpy(url, attributes->ip_port, sizeof attributes->ip_port);
+    bool has_address = strncmp(url, "tcp://", 6) == 0 || strncmp(url, "tcp6://", 7) == 0;
+    const cann_id *id = attributes->id;
+    if (has_address && (flags == CANN_BOOTSTRAP_DEFAULT || !id)) {
+        mw_status status =
+            mw_venue_at(strchr(url, '/') + 2, attributes->rank, attributes->ranks, venue);
+        /* A real id still serves where the address does not. */
+        mw_failure first;
+        mw_failure_keep(&first, status);
+        if (status == MW_OK || (id && mw_id_read((const mw_shmem_id *)id->opaque, venue) == MW_OK))
+            return MW_OK;
+        return mw_failure_raise(&first);
+    }
+    if (!id)
         return mw_fail(MW_ERROR_ARGUMENT, "the attributes have neither an id nor tcp://host:port");
-    return mw_venue_at(place + 3, attributes->rank, venue);
+    return read_id(id->version, CANN_ID_VERSION, id->opaque, venue);
 }
 
 int aclshmemx_init_attr(int flags, cann_attributes *attributes)
 {
     if (!attributes || (flags != CANN_BOOTSTRAP_DEFAULT && flags != CANN_BOOTSTRAP_UNIQUE_ID))
         return complain(CANN_BAD_PARAMETER, "init needs attributes, and the bootstrap 1 or 8");
-    const cann_id *id = attributes->id;
     mw_venue venue;
-    int result = result_of(id ? read_id(id->version, CANN_ID_VERSION, id->opaque, &venue)
-                              : read_ip_port(attributes, &venue));
+    int result = result_of(find_venue(flags, attributes, &venue));
     return result ? result
                   : initialise(&venue, attributes->rank, attributes->ranks, attributes->heap_bytes,
                                &attributes->options);
@@ -206,7 +226,8 @@ static mw_status allocate(size_t bytes, void **block)
         qsort(blocks, count, sizeof *blocks, by_address);
     for (size_t i = 0; i < count; i++)
         MW_TRY(mw_shmem_free(group, blocks[i]));
-    return mw_shmem_alloc(group, bytes, 0, block);
+    /* The vendor has no empty blocks, and its ranks meet all the same. */
+    return bytes ? mw_shmem_alloc(group, bytes, 0, block) : mw_shmem_barrier(group);
 }
 
 void *aclshmem_malloc(size_t bytes)

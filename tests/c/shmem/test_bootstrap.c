@@ -232,16 +232,16 @@ RANKS_TEST(launchers_on_one_host_need_no_setting, .ranks = 2, .no_group = true)
 {
     char job[16];
     snprintf(job, sizeof job, "%d", getppid());
-    const char *const rows[][10] = {
+    const char *const rows[][12] = {
         {"MEGAWEAVE_RANK", "MEGAWEAVE_RANKS", "2", "MEGAWEAVE_JOB", job},
         {"RANK", "WORLD_SIZE", "2", "LOCAL_WORLD_SIZE", "2", "TORCHELASTIC_RUN_ID", job},
         {"RANK", "WORLD_SIZE", "2", "MASTER_ADDR", "localhost", "MASTER_PORT", "29500",
          "TORCHELASTIC_RUN_ID", job},
         {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "2", "OMPI_COMM_WORLD_LOCAL_SIZE", "2",
          "PMIX_NAMESPACE", job},
-        {"PMI_RANK", "PMI_SIZE", "2", "MPI_LOCALNRANKS", "2"},
+        {"PMI_RANK", "PMI_SIZE", "2", "MPI_LOCALNRANKS", "2", "MEGAWEAVE_JOB", job},
         {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "2", "SLURM_STEP_NUM_NODES", "1", "SLURM_JOB_ID",
-         job},
+         job, "SLURM_STEP_ID", "0"},
     };
     for (size_t i = 0; i < 2 * COUNT_OF(rows); i++)
         open_as(self, rows[i / 2], true);
@@ -253,6 +253,7 @@ RANKS_TEST(launchers_on_one_host_need_no_setting, .ranks = 2, .no_group = true)
 
 RANKS_TEST(launchers_on_two_hosts_need_an_address_and_a_secret, .ranks = 2, .no_group = true)
 {
+    setenv("MEGAWEAVE_JOB", "only", 1);
     const char *const srun[] = {
         "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "2", "SLURM_STEP_NUM_NODES", "2", NULL};
     open_as(self, srun, false);

@@ -53,7 +53,7 @@ RANKS_TEST(the_current_generation_works_with_either_flag, .ranks = 3, .no_group 
         cann_id id = ids->current;
         assert_int_equal(id.version, 0x10088);
         /* Exactly as long as the shortest version, so that ASan sees a step beyond it. */
-        cann_attributes *attributes = malloc(112);
+        cann_attributes *attributes = calloc(1, 112);
         assert_int_equal(aclshmemx_set_attr_uniqueid_args(self->rank, 3, HEAP, &id, attributes), 0);
         memset(attributes->ip_port, 0xAB, sizeof attributes->ip_port);
         assert_int_equal(aclshmemx_init_attr(flags, attributes), 0);
@@ -79,20 +79,60 @@ RANKS_TEST(the_legacy_generation_works, .ranks = 2, .no_group = true)
     assert_int_equal(shmem_finalize(), 0);
 }
 
-RANKS_TEST(an_address_serves_without_an_id, .ranks = 2, .no_group = true)
+static cann_attributes at_an_address(const test_rank *self, cann_id *id)
 {
-    cann_attributes attributes = {self->rank, 2, .heap_bytes = HEAP};
+    cann_attributes attributes = {self->rank, 2, .heap_bytes = HEAP, .id = id};
     snprintf(attributes.ip_port, sizeof attributes.ip_port, "tcp://127.0.0.1:%d",
              1 + getppid() % 65535);
+    return attributes;
+}
+
+RANKS_TEST(an_address_comes_before_any_id, .ranks = 2, .no_group = true)
+{
+    cann_id blank = {0};
+    cann_id placeholder = {CANN_ID_VERSION, self->rank, 2};
+    cann_id own;
+    assert_int_equal(aclshmemx_get_uniqueid(&own), 0);
+    void *const given[] = {NULL, &blank, &placeholder, &own};
+    for (size_t i = 0; i < COUNT_OF(given); i++) {
+        cann_attributes attributes = at_an_address(self, given[i]);
+        assert_int_equal(aclshmemx_init_attr(1, &attributes), 0);
+        use_heap(self, aclshmem_malloc, aclshmem_ptr, aclshmem_free);
+        assert_int_equal(aclshmem_finalize(), 0);
+    }
+    cann_attributes attributes = at_an_address(self, &placeholder);
+    assert_int_equal(aclshmemx_init_attr(8, &attributes), -2);
+}
+
+RANKS_TEST(an_empty_block_is_null_and_takes_no_room, .ranks = 2, .no_group = true)
+{
+    cann_attributes attributes = at_an_address(self, NULL);
     assert_int_equal(aclshmemx_init_attr(1, &attributes), 0);
+    assert_null(aclshmem_malloc(0));
     use_heap(self, aclshmem_malloc, aclshmem_ptr, aclshmem_free);
     assert_int_equal(aclshmem_finalize(), 0);
+}
+
+RANKS_TEST(the_callers_timeouts_hold, .ranks = 2, .no_group = true)
+{
+    cann_id id = {0};
+    cann_attributes attributes = at_an_address(self, NULL);
+    const cann_options options = {.init_timeout = 3000, .control_timeout = 1};
+    attributes.options = options;
+    assert_int_equal(aclshmemx_set_attr_uniqueid_args(self->rank, 2, HEAP, &id, &attributes), 0);
+    assert_memory_equal(&attributes.options, &options, sizeof options);
+    assert_int_equal(aclshmemx_init_attr(1, &attributes), 0);
+    /* Under any other timeout, this would outlast the test. */
+    if (self->rank == 0)
+        assert_null(aclshmem_malloc(8));
+    ranks_meet(self);
+    aclshmem_finalize();
 }
 
 RANKS_TEST(failures_have_their_results, .ranks = 1, .no_group = true)
 {
     cann_id id;
-    cann_attributes attributes;
+    cann_attributes attributes = {0};
     assert_int_equal(aclshmem_finalize(), 0);
     assert_null(aclshmem_malloc(8));
     assert_null(aclshmem_ptr(self, 0));
@@ -125,7 +165,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_current_generation_works_with_either_flag),
         cmocka_unit_test(the_legacy_generation_works),
-        cmocka_unit_test(an_address_serves_without_an_id),
+        cmocka_unit_test(an_address_comes_before_any_id),
+        cmocka_unit_test(an_empty_block_is_null_and_takes_no_room),
+        cmocka_unit_test(the_callers_timeouts_hold),
         cmocka_unit_test(failures_have_their_results),
         cmocka_unit_test(the_two_libraries_keep_their_names_apart),
     };
