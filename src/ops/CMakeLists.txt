@@ -4,7 +4,7 @@ mw_layer(ops SOURCES moe/adapter.c moe/arguments.c moe/combine.c moe/exchange.c 
 target_sources(mw_ops PRIVATE activation.c common.c stages/across_ranks.c stages/common.c
                               stages/matmul.c stages/rows.c)
 target_sources(mw_ops PRIVATE mhc/collapse.c mhc/expand.c mhc/graph.c mhc/mhc.c mhc/mixes.c
-                              mhc/project.c)
+                              mhc/project.c mhc/wide.c)
 target_sources(mw_ops PRIVATE block/block.c block/graph.c block/shared.c dense/products.c
                               dense/stages.c gate/arguments.c gate/choose.c gate/gate.c
                               gate/gradient.c gate/graph.c gate/scores.c gate/shape.c)

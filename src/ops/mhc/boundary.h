@@ -2,6 +2,8 @@
 #ifndef MW_OPS_MHC_BOUNDARY_H
 #define MW_OPS_MHC_BOUNDARY_H
 
+#include <math.h>
+
 #include "base/error.h"
 #include "base/sizes.h"
 #include "kernels/kernels.h"
@@ -85,6 +87,7 @@ typedef enum mw_mhc_port {
     MHC_D_WEIGHTS,    /* What the weights of w, pre or pre', get through it. */
     MHC_D_LOGITS,     /* The gradient of alpha z + bias. */
     MHC_D_PRODUCT,    /* The gradient of phi v, and then what v gets for each unit of itself. */
+    MHC_PENDING,      /* See mw_mhc_pending_factor. */
     MHC_GAMMA_SHARES, /* Each block's part of norm_weight's gradient. */
     MHC_BLOCK_OF,     /* The block that a token is in. */
     MHC_PORTS
@@ -159,6 +162,19 @@ static inline const float *mw_mhc_weights(const mw_mhc_tile *tile, int64_t token
     const float *weights =
         mw_mhc_floats(tile, tile->shape.unshifted ? MHC_NEW_PRE : MHC_PRE, token);
     return weights ? weights : of_first;
+}
+
+/* Whether a number that fp32 holds well would leave its range if it became `scaled`. */
+static inline bool mw_mhc_leaves_range(double value, double scaled)
+{
+    return isnormal((float)value) && !isnormal((float)scaled);
+}
+
+/* The norm's factor, if it would take the token's MHC_D_PRODUCT out of range and so is still to be
+ * applied. Otherwise 1. */
+static inline float mw_mhc_pending_factor(const mw_mhc_tile *tile, int64_t token)
+{
+    return *mw_mhc_floats(tile, MHC_PENDING, token);
 }
 
 static inline int64_t mw_mhc_slices(const mw_mhc_shape *shape)

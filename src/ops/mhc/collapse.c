@@ -3,9 +3,13 @@
 #include <string.h>
 
 #include "ops/mhc/tasks.h"
+#include "ops/squares.h"
 
 /* Tokens whose gradients of norm_weight are summed in fp32; such runs are then summed in fp64. */
 #define RUN_TOKENS ((int64_t)64)
+
+/* Beyond this factor of the norm, or its inverse, products of w and its gradient may underflow. */
+#define FAR_SCALE 0x1p24
 
 /* Scratch is so many rows of H floats: w; backward also the gradient of the normalised w, a run's
  * sum and, in fp64, the block's. */
@@ -57,9 +61,9 @@ static void long_dots(const mw_mhc_tile *tile, float *one, mw_rows many, int64_t
     }
 }
 
-static double inverse_rms(const mw_mhc_shape *shape, double squares)
+static double mean_square(const mw_mhc_shape *shape, double squares)
 {
-    return 1 / sqrt(squares / (double)shape->hidden + shape->norm_epsilon);
+    return squares / (double)shape->hidden + shape->norm_epsilon;
 }
 
 mw_status mw_mhc_collapse(const mw_task *task)
@@ -75,14 +79,20 @@ mw_status mw_mhc_collapse(const mw_task *task)
             continue;
         double squares = 0;
         long_dots(&tile, w.data, (mw_rows){.base = w.data}, 1, &squares);
-        tile.kernels->times(w, gamma, (float)inverse_rms(&tile.shape, squares), false,
-                            tile.shape.hidden, out);
+        const double mean = mean_square(&tile.shape, squares);
+        const bool fits = mw_squares_fit(mean);
+        if (!fits)
+            mw_mhc_wide_normalise(&tile, t, w.data);
+        tile.kernels->times(w, gamma, fits ? (float)(1 / sqrt(mean)) : 1, false, tile.shape.hidden,
+                            out);
     }
     return MW_OK;
 }
 
-/* Writes the gradient of w, and adds the token to its run's gradient of norm_weight. */
-static void norm_backward(const mw_mhc_tile *tile, int64_t token, mw_row given, mw_row d_w)
+/* Writes the gradient of w, and adds the token to its run's gradient of norm_weight. Returns
+ * whether it has found `d_weights` too. */
+static bool norm_backward(const mw_mhc_tile *tile, int64_t token, mw_row given, mw_row d_w,
+                          double *d_weights)
 {
     const mw_kernels *kernels = tile->kernels;
     const int64_t hidden = tile->shape.hidden;
@@ -93,17 +103,23 @@ static void norm_backward(const mw_mhc_tile *tile, int64_t token, mw_row given, 
     double with_w[2];
     long_dots(tile, w.data, (mw_rows){.base = w.data, .stride = scratch_stride(&tile->shape)}, 2,
               with_w);
-    const double scale = inverse_rms(&tile->shape, with_w[W]);
+    const double scale = 1 / sqrt(mean_square(&tile->shape, with_w[W]));
     const double along_w = scale * scale * scale * with_w[D_NORMALISED] / (double)hidden;
-    kernels->blend(&(mw_blend){.terms = 2,
-                               .outputs = 1,
-                               .in = {d_normalised, w},
-                               .out = {d_w},
-                               .weights = {{(float)scale, (float)-along_w}}},
-                   hidden);
+    const bool fits = scale >= 1 / FAR_SCALE && scale <= FAR_SCALE && isfinite(along_w) &&
+                      !mw_mhc_leaves_range(scale * with_w[D_NORMALISED], along_w);
+    if (!fits)
+        mw_mhc_wide_norm_backward(tile, token, d_normalised.data, w.data, d_w.data, d_weights);
+    else
+        kernels->blend(&(mw_blend){.terms = 2,
+                                   .outputs = 1,
+                                   .in = {d_normalised, w},
+                                   .out = {d_w},
+                                   .weights = {{(float)scale, (float)-along_w}}},
+                       hidden);
     if (mw_mhc_has(tile, MHC_D_GAMMA))
-        kernels->times(w, given, (float)scale, (token - tile->first) % RUN_TOKENS != 0, hidden,
-                       scratch_row(tile, RUN_SUM));
+        kernels->times(w, given, fits ? (float)scale : 1, (token - tile->first) % RUN_TOKENS != 0,
+                       hidden, scratch_row(tile, RUN_SUM));
+    return !fits;
 }
 
 /* After each token. A block of one run needs no fp64. */
@@ -137,13 +153,14 @@ mw_status mw_mhc_collapse_backward(const mw_task *task)
         float *d_pre = mw_mhc_floats(&tile, MHC_D_PRE, t);
         float *d_weights = shape->unshifted ? mw_mhc_floats(&tile, MHC_D_WEIGHTS, t) : d_pre;
         double sums[MHC_MOST_STREAMS] = {0};
+        bool has_sums = false;
         if (given.data && mw_mhc_has(&tile, MHC_GAMMA))
-            norm_backward(&tile, t, given, d_w);
+            has_sums = norm_backward(&tile, t, given, d_w, sums);
         else if (given.data)
             tile.kernels->convert(given.data, given.dtype, shape->hidden, d_w.data, d_w.dtype);
         if (given.data && mw_mhc_has(&tile, MHC_D_GAMMA))
             keep_gamma_share(&tile, t);
-        if (given.data && d_weights)
+        if (given.data && d_weights && !has_sums)
             long_dots(&tile, d_w.data,
                       (mw_rows){.base = r.data, .stride = shape->hidden, .dtype = r.dtype},
                       shape->streams, sums);

@@ -72,8 +72,11 @@ static void gather_gradient(const mw_mhc_tile *tile, int64_t token, int64_t i, i
     mw_blend blend = {.outputs = 1, .out = {mw_mhc_scratch_row(sum)}};
     if (tile->shape.logits) {
         add_term(&blend, blend.out[0], 1);
-        add_term(&blend, mw_mhc_row(tile, MHC_R, token, place),
-                 mw_mhc_floats(tile, MHC_D_PRODUCT, token)[tile->shape.logits]);
+        if (mw_mhc_pending_factor(tile, token) != 1)
+            mw_mhc_wide_project_backward(tile, token, place, columns, sum);
+        else
+            add_term(&blend, mw_mhc_row(tile, MHC_R, token, place),
+                     mw_mhc_floats(tile, MHC_D_PRODUCT, token)[tile->shape.logits]);
     }
     if (mw_mhc_has(tile, MHC_D_BLOCK_INPUT))
         add_term(&blend, mw_mhc_row(tile, MHC_D_W, token, column), mw_mhc_weights(tile, token)[i]);

@@ -97,7 +97,7 @@ static void add_scratch(const builder *b, mw_mhc_port port, const char *name, po
 }
 
 enum {
-    MOST_READS = 10,
+    MOST_READS = 11,
     MOST_WRITES = 5
 };
 
@@ -179,7 +179,7 @@ static void add_forward(const builder *b, const mw_kernels *kernels)
     add_stage(b, (stage){.name = "mixes",
                          .type = {.name = "mhc.mixes", .run = mw_mhc_mixes},
                          .scratch_bytes = mw_mhc_mixes_scratch(shape),
-                         .reads = {MHC_PARTIALS, MHC_ALPHA, MHC_BIAS},
+                         .reads = {MHC_PARTIALS, MHC_ALPHA, MHC_BIAS, MHC_R, MHC_PHI},
                          .writes = {MHC_NEW_PRE, MHC_NEW_POST, MHC_NEW_MIX, MHC_SAVED}});
     if (shape->unshifted)
         add_stage(b, collapse);
@@ -195,6 +195,7 @@ static void add_backward(const builder *b, const mw_kernels *kernels)
     add_scratch(b, MHC_D_LOGITS, "logits gradient", (port_spec){.columns = logits});
     add_scratch(b, MHC_D_PRODUCT, "product gradient",
                 (port_spec){.columns = logits ? logits + 1 : 0});
+    add_scratch(b, MHC_PENDING, "pending factor", (port_spec){.columns = logits > 0});
     add_scratch(b, MHC_GAMMA_SHARES, "norm_weight shares",
                 (port_spec){.rows = MHC_BLOCKS, .columns = shape->hidden, .optional = true});
     add_scratch(b, MHC_BLOCK_OF, "token blocks", (port_spec){.columns = 1, .dtype = MW_INT64});
@@ -203,7 +204,7 @@ static void add_backward(const builder *b, const mw_kernels *kernels)
                          .scratch_bytes = mw_mhc_mixes_scratch(shape),
                          .reads = {MHC_SAVED, MHC_ALPHA, MHC_BIAS, MHC_D_NEW_PRE, MHC_D_NEW_POST,
                                    MHC_D_NEW_MIX, MHC_D_WEIGHTS},
-                         .writes = {MHC_D_LOGITS, MHC_D_PRODUCT}};
+                         .writes = {MHC_D_LOGITS, MHC_D_PRODUCT, MHC_PENDING}};
     if (logits && !shape->unshifted)
         add_stage(b, mixes);
     add_stage(
@@ -219,7 +220,7 @@ static void add_backward(const builder *b, const mw_kernels *kernels)
                          .task_class = MW_CLASS_MATRIX,
                          .scratch_bytes = mw_mhc_expand_backward_scratch(kernels, shape),
                          .reads = {MHC_R, MHC_Y, MHC_X, weights_port(b), MHC_POST, MHC_MIX, MHC_PHI,
-                                   MHC_D_R, MHC_D_W, MHC_D_PRODUCT},
+                                   MHC_D_R, MHC_D_W, MHC_D_PRODUCT, MHC_PENDING},
                          .writes = {MHC_D_Y, MHC_D_X, MHC_D_POST, MHC_D_MIX}});
     add_stage(
         b, (stage){.name = "norm_weight gradient",
@@ -242,9 +243,10 @@ static void add_backward(const builder *b, const mw_kernels *kernels)
                                   .flops = mw_mhc_project_flops},
                          .task_class = MW_CLASS_MATRIX,
                          .takes_all_tokens = true,
-                         .scratch_bytes = (int64_t)kernels->scratch_bytes,
+                         .scratch_bytes = mw_max((int64_t)kernels->scratch_bytes,
+                                                 mw_mhc_wide_phi_scratch(shape)),
                          .tile_columns = {[MHC_R] = MHC_PHI_TILE, [MHC_D_PHI] = MHC_PHI_TILE},
-                         .reads = {MHC_R, MHC_D_PRODUCT},
+                         .reads = {MHC_R, MHC_D_PRODUCT, MHC_PENDING},
                          .writes = {MHC_D_PHI}});
 }
 

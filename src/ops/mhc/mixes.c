@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "ops/mhc/tasks.h"
+#include "ops/squares.h"
 
 /* Logits are pre's, post's and the mix's, in that order. Each kind has its alpha. */
 typedef struct scales {
@@ -129,6 +130,12 @@ static void sum_partials(const mw_mhc_tile *tile, int64_t token, float *z)
         for (int64_t k = 0; k <= shape->logits; k++)
             sums[k] += *partials++;
     const double width = (double)(shape->streams * shape->hidden);
+    bool fits = mw_squares_fit(sums[shape->logits] / width + shape->norm_epsilon);
+    for (int64_t k = 0; k < shape->logits; k++)
+        fits = fits && isfinite(sums[k]);
+    /* Only a NaN in v makes one of its squares' sum. */
+    if (!fits && !isnan(sums[shape->logits]))
+        mw_mhc_wide_project(tile, token, sums);
     const double scale = 1 / sqrt(sums[shape->logits] / width + shape->norm_epsilon);
     for (int64_t k = 0; k < shape->logits; k++)
         z[k] = (float)(sums[k] * scale);
@@ -205,6 +212,29 @@ static void logits_backward(const mw_mhc_tile *tile, int64_t token, const double
         mix_logits_backward(tile, logits + 2 * n, mix, out + 2 * n);
 }
 
+static void write_product_gradient(const mw_mhc_tile *tile, int64_t token, const float *z,
+                                   const double *dz)
+{
+    const int64_t logits = tile->shape.logits;
+    const double width = (double)(tile->shape.streams * tile->shape.hidden);
+    double along_z = 0;
+    double largest = 0;
+    for (int64_t k = 0; k < logits; k++) {
+        along_z += dz[k] * z[k];
+        largest = fabs(dz[k]) > largest ? fabs(dz[k]) : largest;
+    }
+    const double whole = z[logits];
+    const bool defers =
+        !isnan(whole) && (mw_mhc_leaves_range(largest, largest * whole) ||
+                          mw_mhc_leaves_range(along_z / width, along_z / width * whole * whole));
+    const double scale = defers ? 1 : whole;
+    float *d_product = mw_mhc_at(tile, MHC_D_PRODUCT, token, 0);
+    for (int64_t k = 0; k < logits; k++)
+        d_product[k] = (float)(dz[k] * scale);
+    d_product[logits] = (float)(-along_z * scale * scale / width);
+    *(float *)mw_mhc_at(tile, MHC_PENDING, token, 0) = defers ? z[logits] : 1;
+}
+
 mw_status mw_mhc_mixes_backward(const mw_task *task)
 {
     mw_mhc_tile tile;
@@ -219,17 +249,11 @@ mw_status mw_mhc_mixes_backward(const mw_task *task)
         find_logits(shape, &by, z, logits);
         logits_backward(&tile, t, logits, d);
         float *d_logits = mw_mhc_at(&tile, MHC_D_LOGITS, t, 0);
-        float *d_product = mw_mhc_at(&tile, MHC_D_PRODUCT, t, 0);
-        const double scale = z[shape->logits];
-        double along_z = 0;
         for (int64_t k = 0; k < shape->logits; k++) {
-            const double dz = by.alpha[kind_of(shape, k)] * d[k];
             d_logits[k] = (float)d[k];
-            d_product[k] = (float)(dz * scale);
-            along_z += dz * z[k];
+            d[k] *= by.alpha[kind_of(shape, k)];
         }
-        d_product[shape->logits] =
-            (float)(-along_z * scale * scale / (double)(shape->streams * shape->hidden));
+        write_product_gradient(&tile, t, z, d);
     }
     return MW_OK;
 }

@@ -48,6 +48,15 @@ double mw_mhc_project_flops(const mw_task *task)
     return 2.0 * (double)region.rows * (double)region.columns * (double)boundary->shape.logits;
 }
 
+static bool has_pending_factors(const mw_mhc_tile *tile)
+{
+    const float *factors = mw_mhc_floats(tile, MHC_PENDING, 0);
+    for (int64_t t = 0; t < tile->end; t++)
+        if (factors[t] != 1)
+            return true;
+    return false;
+}
+
 mw_status mw_mhc_phi_gradient(const mw_task *task)
 {
     mw_mhc_tile tile;
@@ -58,7 +67,9 @@ mw_status mw_mhc_phi_gradient(const mw_task *task)
     const int64_t columns = mw_min(MHC_PHI_TILE, width - column);
     const mw_row out = mw_mhc_row(&tile, MHC_D_PHI, 0, column);
     const mw_row v = mw_mhc_row(&tile, MHC_R, 0, column);
-    if (out.data && tile.end) {
+    if (out.data && has_pending_factors(&tile)) {
+        mw_mhc_wide_phi_gradient(&tile, column, columns);
+    } else if (out.data && tile.end) {
         mw_outer outer = {
             .terms = tile.end,
             .rows = logits,

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "ops/activation.h"
+#include "ops/squares.h"
 #include "ops/stages/common.h"
 
 #define DEFAULT_EPSILON 1e-6F
@@ -63,13 +64,23 @@ static mw_status run_elementwise(const mw_task *task)
     return MW_OK;
 }
 
-static void subtract_mean(float *values, int64_t count)
+static double mean_of(const float *values, int64_t count)
 {
     double sum = 0;
     for (int64_t i = 0; i < count; i++)
         sum += values[i];
+    return sum / (double)count;
+}
+
+/* For a row whose squares, or differences from `centre`, leave the range of fp32. */
+static void normalise_wide(float *values, int64_t count, double centre, double epsilon)
+{
+    double squares = 0;
     for (int64_t i = 0; i < count; i++)
-        values[i] = (float)(values[i] - sum / (double)count);
+        squares += (values[i] - centre) * (values[i] - centre);
+    double scale = 1 / sqrt(squares / (double)count + epsilon);
+    for (int64_t i = 0; i < count; i++)
+        values[i] = (float)((values[i] - centre) * scale);
 }
 
 static mw_status run_norm(const mw_task *task)
@@ -90,10 +101,17 @@ static mw_status run_norm(const mw_task *task)
     load(kernels, &views[THIRD], 0, bias);
     for (int64_t row = 0; row < views[OUT].rows; row++) {
         load(kernels, &views[FIRST], row, values);
-        if (p->centred)
-            subtract_mean(values, count);
+        double centre = p->centred ? mean_of(values, count) : 0;
+        for (int64_t i = 0; i < count && p->centred; i++)
+            values[i] = (float)(values[i] - centre);
         float squares = kernels->dot(values, MW_FLOAT32, values, MW_FLOAT32, count);
-        float scale = 1 / sqrtf(squares / (float)count + p->epsilon);
+        float mean_square = squares / (float)count + p->epsilon;
+        float scale = 1 / sqrtf(mean_square);
+        if (!mw_squares_fit(mean_square)) {
+            load(kernels, &views[FIRST], row, values);
+            normalise_wide(values, count, centre, p->epsilon);
+            scale = 1;
+        }
         for (int64_t i = 0; i < count; i++)
             values[i] = values[i] * scale * weight[i] + bias[i];
         store(kernels, values, &views[OUT], row);

@@ -145,6 +145,35 @@ static void norms(void **state)
     }
 }
 
+static void norms_at_the_ends_of_the_range(void **state)
+{
+    (void)state;
+    static const struct {
+        float size, epsilon;
+    } cases[] = {{1e20F, 0.25F}, {3e38F, 0.25F}, {1e-22F, 0x1p-149F}};
+    for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) {
+        const bool centred = i % 2;
+        const double size = cases[i / 2].size;
+        float in[4] = {(float)size, (float)size, (float)size, (float)-size};
+        float out[4] = {0};
+        mw_workspace *workspace = NULL;
+        mw_graph *g = new_graph(1);
+        mw_argument arguments[] = {
+            {TENSOR(g, "in", MW_ROLE_INPUT, .columns = 4), {.data = in, .rows = 1}},
+            {TENSOR(g, "out", MW_ROLE_OUTPUT, .columns = 4), {.data = out, .rows = 1}}};
+        mw_graph_norm(g, SPEC(mw_norm_spec, "norm", arguments[0].tensor, 0, 0, arguments[1].tensor,
+                              cases[i / 2].epsilon, centred));
+        assert_ok(mw_workspace_create(NULL, &workspace));
+        mw_program *program = program_of(workspace, g);
+        assert_ok(mw_program_run(program, SPEC(mw_call, arguments, 2)));
+        const double rms = sqrt(size * size * (centred ? 0.75 : 1) + cases[i / 2].epsilon);
+        for (int k = 0; k < 4; k++)
+            assert_true(fabs(out[k] - (in[k] - (centred ? size / 2 : 0)) / rms) < 1e-6);
+        mw_program_destroy(program);
+        mw_workspace_destroy(workspace);
+    }
+}
+
 static void operands_that_do_not_fit_are_named(void **state)
 {
     (void)state;
@@ -185,8 +214,10 @@ static void an_output_with_more_rows_is_refused(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(products), cmocka_unit_test(elementwise),
+    const struct CMUnitTest tests[] = {cmocka_unit_test(products),
+                                       cmocka_unit_test(elementwise),
                                        cmocka_unit_test(norms),
+                                       cmocka_unit_test(norms_at_the_ends_of_the_range),
                                        cmocka_unit_test(an_output_with_more_rows_is_refused),
                                        cmocka_unit_test(operands_that_do_not_fit_are_named)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -27,8 +27,8 @@ RESULTS = ("residual", "pre", "post", "mix", "block_input")
 LEAVES = ("y", "x", "pre", "post", "mix", "phi", "alpha", "bias", "norm_weight")
 
 
-def check_against_float64(module, inputs, used=(True,) * 5):
-    """Only the `used` results get a gradient."""
+def check_against_float64(module, inputs, used=(True,) * 5, size=1.0):
+    """Only the `used` results get a gradient, of about that `size`."""
     results = as_tuple(module(*inputs))
     is_head = len(results) == 1
     leaves = [*inputs, *parameters_of(module)]
@@ -39,7 +39,7 @@ def check_against_float64(module, inputs, used=(True,) * 5):
     for name, ours, theirs in zip(RESULTS[-len(results) :], results, exact, strict=True):
         assert error(ours, theirs) <= TOLERANCES[ours.dtype], name
     picked = [i for i in range(len(results)) if used[i] or is_head]
-    gradients = draw_gradients([results[i] for i in picked])
+    gradients = [size * each for each in draw_gradients([results[i] for i in picked])]
     present = [i for i, leaf in enumerate(leaves) if leaf is not None]
     found = [
         torch.autograd.grad(
@@ -156,6 +156,52 @@ def test_extreme_streams_and_logits_stay_finite(scale, alpha):
     assert all(each.isfinite().all() for each in run(module, module, inputs))
 
 
+def scaled_inputs(module, scales, dtype=torch.float32):
+    """A token for each scale."""
+    inputs = draw_inputs(module, (len(scales),))
+    for i, shape in enumerate([(-1, 1), (-1, 1, 1)]):
+        scaled = inputs[i].detach().clamp(-1, 1) * torch.tensor(scales).view(shape)
+        inputs[i] = scaled.to(dtype).requires_grad_()
+    return inputs
+
+
+# The residual's own gradient would hide what comes through the norms.
+NORMED = [(False, True, True, True, False), (False, False, False, False, True)]
+
+
+@pytest.mark.parametrize("used", NORMED)
+@pytest.mark.parametrize("shifted", [True, False])
+@pytest.mark.parametrize(
+    ("scale", "size", "norm_eps"),
+    [
+        (1e6, 1e-26, 1e-6),
+        (1e15, 1e-12, 1e-6),
+        (1e20, 1.0, 1e-6),
+        (1e30, 1.0, 1e-6),
+        (5e37, 1e6, 1e-6),
+        (1e5, 1e33, 1e-6),
+        (1e-19, 1e4, 2e-38),
+        (1e-15, 1e-28, 2e-38),
+    ],
+)
+def test_any_finite_streams_match_float64(scale, size, norm_eps, shifted, used):
+    module = make(600, shifted=shifted, norm_eps=norm_eps)
+    check_against_float64(module, scaled_inputs(module, [scale] * 3), used, size)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_huge_tokens_among_ordinary_ones(dtype):
+    module = make(600)
+    inputs = scaled_inputs(module, [1.0, 1e20, 1.0, 1e30] * 5, dtype)
+    check_against_float64(module, inputs, (False, *[True] * 4))
+    gradients = draw_gradients(module(*inputs))
+    whole = run(module, module, inputs, gradients)
+    for rows in (slice(0, None, 2), slice(1, 2)):
+        some = [each[rows].detach().requires_grad_() for each in inputs]
+        part = run(module, module, some, [each[rows] for each in gradients])
+        assert_same_bits(part[:10], [each[rows] for each in whole[:10]])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_nan_stays_with_its_token(dtype):
     module = make(100)
@@ -192,6 +238,7 @@ def test_checked_launches_on_the_generic_kernels_match_float64():
         "    for shifted in (False, True):\n"
         "        module = make(1100, last=last, shifted=shifted, norm=True)\n"
         "        check_against_float64(module, draw_inputs(module, (19,), torch.float16))\n"
+        "        check_against_float64(module, scaled_inputs(module, [1.0, 1e25] * 5))\n"
     )
     environment = {**os.environ, "MEGAWEAVE_CHECK": "1", "MEGAWEAVE_ISA": "generic"}
     environment["OMP_NUM_THREADS"] = "1"
