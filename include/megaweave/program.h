@@ -68,7 +68,7 @@ MW_API const mw_image *mw_program_image(const mw_program *program);
 MW_API mw_status mw_program_run(mw_program *program, const mw_call *call);
 
 /* Collective. Grows the workspace for a call of these shapes, whose data may be null. An argument
- * for a tensor with a `capacity` raises that mark to its rows. */
+ * for a tensor with a `capacity` raises that mark to its rows. That room stays until a trim. */
 MW_API mw_status mw_program_reserve(mw_program *program, const mw_call *call);
 
 /* Empty if `tensor` is not among the saved ones. Its data lasts until the handle is released. */

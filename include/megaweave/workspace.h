@@ -1,6 +1,7 @@
 /* The memory and the ranks that operators run with. The layers of a model share one workspace.
  *
- * A workspace grows by itself, and below its high-water mark a pass allocates nothing. It is
+ * A workspace grows by itself, and a steady loop of passes allocates nothing. On the CPU, memory
+ * that was not reserved goes back once it has long gone unused, or its operator is destroyed. It is
  * thread-safe: calls on it and on its operators take turns, and one from inside another, as from a
  * task, fails. With a group, all ranks must make the same collective calls in the same order. */
 #ifndef MEGAWEAVE_WORKSPACE_H
@@ -51,11 +52,16 @@ MW_API mw_status mw_workspace_check(mw_workspace *workspace, const mw_cancel *ca
  * MW_ERROR_STATE. No thread may use this handle meanwhile. Takes null. */
 MW_API void mw_workspace_destroy(mw_workspace *workspace);
 
+/* Not collective. Does all that mw_workspace_destroy does, but leaves the handle valid, so other
+ * threads may be using it: their later calls fail with MW_ERROR_STATE. The group may be closed
+ * afterwards, and the caller still destroys the workspace. Takes null. */
+MW_API mw_status mw_workspace_close(mw_workspace *workspace);
+
 /* This rank, and how many there are. */
 MW_API int mw_workspace_rank(const mw_workspace *workspace);
 MW_API int mw_workspace_ranks(const mw_workspace *workspace);
 
-/* Collective. Gives back all memory that is not in use. */
+/* Collective. Gives back all memory that is not in use, reserved or not. */
 MW_API mw_status mw_workspace_trim(mw_workspace *workspace);
 
 /* Stands in for a collective call that this rank cannot make, for example because a binding found

@@ -21,12 +21,20 @@ if TYPE_CHECKING:
 _STATS = ("launches", "growths", "private_bytes", "symmetric_bytes", "saved_bytes", "sent_bytes")
 
 
-def _destroy(handle: ctypes.c_void_p, own_group: Group | None, gpus: dict[int, Workspace]) -> None:
-    for workspace in gpus.values():
+def _close(handle: ctypes.c_void_p, own_group: Group | None, gpus: dict[int, Workspace]) -> None:
+    """Waits for a call under way. Later ones fail, and never reach the group."""
+    for workspace in list(gpus.values()):
         workspace.close()
-    _loader.library().mw_workspace_destroy(handle)
+    _loader.check(_loader.library().mw_workspace_close(handle))
     if own_group is not None:
         own_group.close()
+
+
+def _destroy(handle: ctypes.c_void_p, own_group: Group | None, gpus: dict[int, Workspace]) -> None:
+    try:
+        _close(handle, own_group, gpus)
+    finally:
+        _loader.library().mw_workspace_destroy(handle)
 
 
 class Workspace:
@@ -44,10 +52,9 @@ class Workspace:
             _loader.check(library.mw_workspace_create(address, place))
         else:
             _loader.check(library.mw_workspace_create_cuda(address, device, place))
-        own_group = group if owns and isinstance(group, Group) else None
-        self._destroy = weakref.finalize(self, _destroy, self.handle, own_group, self.gpus)
-        # At exit, a daemon thread may still be inside a call.
-        self._destroy.atexit = False
+        self._own_group = group if owns and isinstance(group, Group) else None
+        # Any thread that holds this object may use the handle, and at exit a daemon thread may.
+        weakref.finalize(self, _destroy, self.handle, self._own_group, self.gpus).atexit = False
 
     def on(self, device: int) -> Workspace:
         """The workspace of the same ranks on a GPU."""
@@ -64,7 +71,7 @@ class Workspace:
     def close(self) -> None:
         self.is_open = False
         if not self._is_plain:
-            self._destroy()
+            _close(self.handle, self._own_group, self.gpus)
             return
         # Another thread may be about to call it, so it ends only with its last reference.
         _loader.check(_loader.library().mw_workspace_trim(self.handle))

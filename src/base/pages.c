@@ -61,6 +61,16 @@ void mw_pages_expect(const mw_pages *pages, int64_t bytes)
         madvise((char *)pages->data + end, 1, MADV_NOHUGEPAGE);
 }
 
+void mw_pages_cut(mw_pages *pages, int64_t bytes)
+{
+    bytes = mw_round_up(bytes, sysconf(_SC_PAGESIZE));
+    if (!bytes)
+        mw_pages_release(pages);
+    else if (bytes < pages->bytes &&
+             munmap((char *)pages->data + bytes, (size_t)(pages->bytes - bytes)) == 0)
+        pages->bytes = bytes;
+}
+
 void mw_pages_release(mw_pages *pages)
 {
     if (pages->data)

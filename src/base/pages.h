@@ -1,4 +1,4 @@
-/* Large private buffers that only grow, on huge pages where the system gives them. */
+/* Large private buffers, on huge pages where the system gives them. */
 #ifndef MW_BASE_PAGES_H
 #define MW_BASE_PAGES_H
 
@@ -22,6 +22,9 @@ mw_status mw_pages_reserve(mw_pages *pages, int64_t bytes, const char *what);
 
 /* Expects only the first `bytes` to be used, so that no huge page reaches beyond them. */
 void mw_pages_expect(const mw_pages *pages, int64_t bytes);
+
+/* Gives back the pages beyond the first `bytes`. The rest stays where it is. */
+void mw_pages_cut(mw_pages *pages, int64_t bytes);
 
 void mw_pages_release(mw_pages *pages);
 

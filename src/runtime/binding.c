@@ -155,6 +155,8 @@ static mw_needs first_needs(const mw_launch *launch)
 mw_status mw_binding_shape(mw_launch *launch, const mw_call *call, bool reserving, mw_needs *needs)
 {
     MW_TRY(read_arguments(launch, call, reserving));
+    for (int64_t i = 0; i < launch->workspace->marks.count; i++)
+        ((mw_mark *)launch->workspace->marks.data)[i].asked = 0;
     launch->signal_stride = mw_round_up(launch->image.image->signals, MW_CACHE_LINE / 8);
     launch->layout = launch->workspace->symmetric_step;
     *needs = first_needs(launch);
@@ -256,6 +258,14 @@ static int deny_room(const mw_worker *worker, mw_tensor tensor, int64_t rows, co
     return 0;
 }
 
+static void raise_to(int64_t *value, int64_t wanted) // NOLINT(readability-non-const-parameter)
+{
+    int64_t seen = __atomic_load_n(value, __ATOMIC_RELAXED);
+    while (seen < wanted && !__atomic_compare_exchange_n(value, &seen, wanted, true,
+                                                         __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        continue;
+}
+
 int mw_task_has_room(const mw_task *task, mw_tensor tensor, int64_t rows)
 {
     mw_worker *worker = mw_worker_of(task);
@@ -266,16 +276,13 @@ int mw_task_has_room(const mw_task *task, mw_tensor tensor, int64_t rows)
         return rows <= task->views[tensor].rows ||
                deny_room(worker, tensor, rows, "which has fewer and no capacity");
     mw_mark *mark = mark_of(launch, tensor);
+    raise_to(&mark->asked, rows);
     if (rows <= mark->placed)
         return worker->verdict != MW_LACKS_ROOM;
     if (task->ranks > 1 && !follows_agreement(&launch->image, worker->stage))
         return deny_room(worker, tensor, rows, "and so must read the result of mw_graph_agree");
     /* Routing varies from call to call, and each growth costs a launch and fresh pages. */
-    int64_t wanted = mw_plus(rows, rows / 4);
-    int64_t seen = mark->placed;
-    while (seen < wanted && !__atomic_compare_exchange_n(&mark->rows, &seen, wanted, true,
-                                                         __ATOMIC_RELAXED, __ATOMIC_RELAXED))
-        continue;
+    raise_to(&mark->rows, mw_plus(rows, rows / 4));
     worker->verdict = MW_LACKS_ROOM;
     return 0;
 }

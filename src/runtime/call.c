@@ -9,6 +9,8 @@
 #include "runtime/hook.h"
 #include "runtime/saved.h"
 #include "runtime/schedule.h"
+#include "runtime/shrink.h"
+#include "shmem/vacancy.h"
 
 enum {
     /* Far above any machine's cores. A larger number is a mistake that would cost much memory. */
@@ -21,6 +23,7 @@ typedef struct attempt {
     const mw_call *call;
     bool reserving;
     bool agreed; /* An earlier attempt has shown that all ranks make the same call. */
+    mw_needs needs;
     mw_saved *saved;
 } attempt;
 
@@ -64,25 +67,31 @@ static mw_status next_step(mw_launch *launch)
 }
 
 /* The ranks compare their calls first, so that a difference is reported as what it is. */
-static mw_status grow_symmetric(attempt *a, int64_t bytes)
+static mw_status fit_symmetric(attempt *a)
 {
     mw_launch *launch = &a->launch;
-    if (bytes <= launch->workspace->symmetric.bytes)
+    int64_t bytes = mw_shrink_symmetric_bytes(launch->workspace, a->needs.symmetric_bytes);
+    if (bytes == launch->workspace->symmetric.bytes)
         return MW_OK;
     if (!a->agreed)
         MW_TRY(mw_headers_exchange(launch));
     if (launch->outcome == MW_LACKS_ROOM)
         return MW_OK;
-    MW_TRY(mw_workspace_grow_symmetric(launch->workspace, bytes));
+    MW_TRY(mw_workspace_resize_symmetric(launch->workspace, bytes));
     return next_step(launch);
 }
 
-static mw_status reserve_private(attempt *a, const mw_needs *needs)
+static mw_status reserve_private(attempt *a)
 {
     mw_launch *launch = &a->launch;
-    launch->workspace->fresh_bytes = 0;
+    mw_workspace *workspace = launch->workspace;
+    if (workspace->symmetric_is_vacant)
+        MW_TRY(mw_heap_occupy(workspace->group, workspace->symmetric.data,
+                              workspace->symmetric.bytes));
+    workspace->symmetric_is_vacant = false;
+    workspace->fresh_bytes = 0;
     MW_TRY(mw_schedule_reserve(launch));
-    MW_TRY(mw_binding_place(launch, a->call, needs, &a->saved));
+    MW_TRY(mw_binding_place(launch, a->call, &a->needs, &a->saved));
     if (!a->reserving && launch->workspace->device < 0 &&
         (launch->options.checked || launch->workspace->checked))
         MW_TRY(mw_checker_create(&launch->checker));
@@ -127,25 +136,41 @@ static mw_status try_launch(attempt *a)
 {
     mw_launch *launch = &a->launch;
     const mw_backend *backend = launch->workspace->backend;
-    mw_needs needs;
     mw_status status = read_options(launch, a->call);
     if (status == MW_OK)
-        status = mw_binding_shape(launch, a->call, a->reserving, &needs);
+        status = mw_binding_shape(launch, a->call, a->reserving, &a->needs);
     if (status == MW_OK && backend->admit)
         status = backend->admit(launch, a->reserving);
     if (status != MW_OK)
         return refuse(launch, status);
     MW_TRY(next_step(launch));
-    MW_TRY(grow_symmetric(a, needs.symmetric_bytes));
+    MW_TRY(fit_symmetric(a));
     if (launch->outcome == MW_LACKS_ROOM)
         return MW_OK;
-    status = reserve_private(a, &needs);
+    status = reserve_private(a);
     if (status != MW_OK)
         return refuse(launch, status);
     /* On the CPU, the launch's own tasks exchange the headers. */
     if (a->reserving || launch->workspace->device >= 0)
         MW_TRY(mw_headers_exchange(launch));
     return a->reserving || launch->outcome == MW_LACKS_ROOM ? MW_OK : execute(a->program, launch);
+}
+
+/* Earlier calls may have raised the marks further, so the reservation is shaped again by itself. */
+static void keep_reservation(attempt *a)
+{
+    const mw_array *all = &a->launch.workspace->marks;
+    mw_mark *marks = all->data;
+    for (int64_t i = 0; i < all->count; i++) {
+        marks[i].settled = marks[i].rows;
+        marks[i].rows = marks[i].demand.reserved;
+    }
+    if (mw_binding_shape(&a->launch, a->call, true, &a->needs) == MW_OK)
+        mw_shrink_spare(&a->launch, &a->needs, a->saved);
+    for (int64_t i = 0; i < all->count; i++) {
+        marks[i].demand.reserved = marks[i].rows;
+        marks[i].rows = marks[i].settled;
+    }
 }
 
 static mw_status call_locked(mw_program *program, const mw_call *call, bool reserving)
@@ -172,6 +197,10 @@ static mw_status call_locked(mw_program *program, const mw_call *call, bool rese
             continue;
         }
         workspace->successes += !reserving;
+        if (reserving)
+            keep_reservation(&a);
+        else
+            mw_shrink_after(&a.launch, &a.needs);
         if (a.saved) {
             a.saved->program = program->serial;
             a.saved->launch = workspace->successes;

@@ -5,6 +5,7 @@
 #include "runtime/headers.h"
 #include "runtime/registry.h"
 #include "runtime/saved.h"
+#include "runtime/shrink.h"
 
 static mw_status find_types(mw_program *program)
 {
@@ -82,6 +83,7 @@ void mw_program_destroy(mw_program *program)
         program->release_prepared(program->prepared);
     if (program->loaded)
         program->workspace->backend->unload(program);
+    mw_shrink_without(program);
     mw_workspace_release(program->workspace);
     free(program->label);
     mw_image_destroy(program->image);

@@ -102,18 +102,35 @@ mw_status mw_workspace_create(mw_shmem *group, mw_workspace **workspace)
     return MW_OK;
 }
 
+static mw_status take_turn(mw_workspace *workspace)
+{
+    renew_after_fork(workspace);
+    if (pthread_mutex_lock(&workspace->lock) == EDEADLK)
+        return mw_fail(MW_ERROR_STATE, "the workspace was called from inside one of its calls");
+    return MW_OK;
+}
+
 mw_status mw_workspace_lock(mw_workspace *workspace)
 {
     if (!workspace)
         return mw_fail(MW_ERROR_ARGUMENT, "the workspace is null");
-    renew_after_fork(workspace);
-    if (pthread_mutex_lock(&workspace->lock) == EDEADLK)
-        return mw_fail(MW_ERROR_STATE, "the workspace was called from inside one of its calls");
+    MW_TRY(take_turn(workspace));
     if (workspace->destroyed) {
         mw_workspace_unlock(workspace);
-        return mw_fail(MW_ERROR_STATE, "the workspace is destroyed");
+        return mw_fail(MW_ERROR_STATE, "the workspace is destroyed or closed");
     }
     return MW_OK;
+}
+
+bool mw_workspace_try_lock(mw_workspace *workspace)
+{
+    renew_after_fork(workspace);
+    if (pthread_mutex_trylock(&workspace->lock))
+        return false;
+    bool is_live = !workspace->destroyed;
+    if (!is_live)
+        mw_workspace_unlock(workspace);
+    return is_live;
 }
 
 void mw_workspace_unlock(mw_workspace *workspace)
@@ -149,15 +166,24 @@ void mw_workspace_release(mw_workspace *workspace)
     free(workspace);
 }
 
+mw_status mw_workspace_close(mw_workspace *workspace)
+{
+    if (!workspace)
+        return MW_OK;
+    MW_TRY(take_turn(workspace));
+    if (!workspace->destroyed) {
+        workspace->destroyed = true;
+        mw_pool_close(&workspace->pool);
+        release_private(workspace);
+    }
+    mw_workspace_unlock(workspace);
+    return MW_OK;
+}
+
 void mw_workspace_destroy(mw_workspace *workspace)
 {
-    if (!workspace || mw_workspace_lock(workspace) != MW_OK)
-        return;
-    workspace->destroyed = true;
-    mw_pool_close(&workspace->pool);
-    release_private(workspace);
-    mw_workspace_unlock(workspace);
-    mw_workspace_release(workspace);
+    if (workspace && mw_workspace_close(workspace) == MW_OK)
+        mw_workspace_release(workspace);
 }
 
 int mw_workspace_rank(const mw_workspace *workspace)
@@ -233,13 +259,15 @@ static mw_status release_symmetric(mw_workspace *workspace)
         MW_TRY(workspace->backend->unshare(workspace, workspace->symmetric.data));
     workspace->symmetric = (mw_pages){0};
     workspace->symmetric_step = 0;
+    workspace->symmetric_is_vacant = false;
     return MW_OK;
 }
 
-mw_status mw_workspace_grow_symmetric(mw_workspace *workspace, int64_t bytes)
+mw_status mw_workspace_resize_symmetric(mw_workspace *workspace, int64_t bytes)
 {
-    if (bytes <= workspace->symmetric.bytes)
-        return MW_OK;
+    if (bytes < workspace->symmetric.bytes)
+        mw_demand_return(&workspace->demands[MW_SYMMETRIC], &workspace->keepings[MW_SYMMETRIC],
+                         workspace->symmetric.bytes, workspace->successes);
     workspace->stats.growths++;
     MW_TRY(release_symmetric(workspace));
     void *block = NULL;
@@ -261,7 +289,10 @@ mw_status mw_workspace_trim(mw_workspace *workspace)
         release_private(workspace);
         mw_mark *marks = workspace->marks.data;
         for (int64_t i = 0; i < workspace->marks.count; i++)
-            marks[i].rows = marks[i].settled = 0;
+            marks[i] = (mw_mark){.name = marks[i].name};
+        memset(workspace->demands, 0, sizeof workspace->demands);
+        memset(workspace->keepings, 0, sizeof workspace->keepings);
+        workspace->pool_keeping = (mw_keeping){0};
     } else {
         status = mw_workspace_blame(workspace, status, NULL);
     }

@@ -6,6 +6,7 @@
 #include <pthread.h>
 
 #include "runtime/backend.h"
+#include "runtime/demand.h"
 #include "runtime/pool.h"
 
 /* The rows that tensors of one capacity get. It is the same on all ranks. */
@@ -14,7 +15,18 @@ typedef struct mw_mark {
     int64_t rows;    /* Tasks raise it, atomically. */
     int64_t placed;  /* What it was when the current launch's tensors got their memory. */
     int64_t settled; /* What `rows` falls back to if the call that raised it fails. */
+    int64_t asked;   /* The most that the current launch's tasks have asked for, atomically. */
+    mw_demand demand;
+    mw_keeping keeping;
 } mw_mark;
+
+typedef enum mw_buffer {
+    MW_SCHEDULE,
+    MW_TENSORS,
+    MW_SCRATCH,
+    MW_SYMMETRIC,
+    MW_BUFFERS
+} mw_buffer;
 
 struct mw_workspace {
     mw_pool pool;
@@ -43,17 +55,24 @@ struct mw_workspace {
     int64_t fresh_bytes; /* Grown for this launch. The system counts them only once touched. */
     mw_pages records;    /* The profiler's, on a device. */
     mw_pages symmetric;
-    uint64_t symmetric_step; /* The group's step that allocated it, which no other block shares. */
-    void *header;            /* Room for the header that this rank sends. */
+    uint64_t symmetric_step;  /* The group's step that allocated it, which no other block shares. */
+    bool symmetric_is_vacant; /* This rank has given the block's pages back. */
+    void *header;             /* Room for the header that this rank sends. */
+
+    mw_demand demands[MW_BUFFERS];
+    mw_keeping keepings[MW_BUFFERS];
 
     _Atomic(mw_saved *) released; /* A stack that any thread pushes to. */
     mw_saved *pooled;
+    mw_keeping pool_keeping;
     int64_t successes;
     mw_workspace_stats stats;
 };
 
 /* Fails if the workspace is destroyed, or if this thread is inside one of its calls. */
 mw_status mw_workspace_lock(mw_workspace *workspace);
+/* Whether it got the lock of a live workspace at once. It keeps the thread's last error. */
+bool mw_workspace_try_lock(mw_workspace *workspace);
 void mw_workspace_unlock(mw_workspace *workspace);
 
 void mw_workspace_retain(mw_workspace *workspace);
@@ -70,7 +89,7 @@ mw_status mw_workspace_mark(mw_workspace *workspace, const char *name, int32_t *
 mw_status mw_workspace_grow(mw_workspace *workspace, mw_pages *pages, int64_t bytes,
                             const char *what);
 
-/* Collective. */
-mw_status mw_workspace_grow_symmetric(mw_workspace *workspace, int64_t bytes);
+/* Collective. Replaces the symmetric block by one of another size. */
+mw_status mw_workspace_resize_symmetric(mw_workspace *workspace, int64_t bytes);
 
 #endif

@@ -1,7 +1,7 @@
 add_library(test_moe_support STATIC cases.c scene.c trap.c)
 target_link_libraries(test_moe_support PUBLIC test_support)
 
-foreach(topic values bits arguments peers overlap workspace memory)
+foreach(topic values bits arguments peers overlap workspace memory shrinking)
   mw_test(moe_${topic} test_moe_${topic}.c)
   target_link_libraries(test_moe_${topic} PRIVATE test_moe_support)
 endforeach()

@@ -212,3 +212,18 @@ if __name__ == "__main__":
     check_bits(dist.group.WORLD)
     dist.destroy_process_group()
     print("checked")
+
+
+def reset_beside_a_call(rank, size):
+    module = megaweave.MegaMoeExperts(8, 4, 2, 1, ep_group=dist.group.WORLD)
+    workspace = module._layer.placement.workspace()
+    megaweave.experts.reset(dist.group.WORLD)
+    # Another thread may have got this far before the reset.
+    for late in (workspace.stats, lambda: module._layer.create(workspace)):
+        with pytest.raises(megaweave.Error, match="closed"):
+            late()
+    return module.workspace_stats()["launches"]
+
+
+def test_a_reset_fails_another_threads_call_and_frees_nothing_under_it():
+    assert ranks.run(2, reset_beside_a_call) == [0, 0]
