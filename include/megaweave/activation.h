@@ -16,13 +16,15 @@ typedef enum mw_activation_kind {
     /* max(u, 0) squared. There is no gate, so the first product has half the outputs. */
     MW_RELU2 = 4,
     /* cap(g, limit) s(g) cap(u, up_limit), where cap(v, c) = c tanh(v / c). */
-    MW_SWIGLU_SOFTCAP = 5
+    MW_SWIGLU_SOFTCAP = 5,
+    /* GELU(g) u, with the exact GELU: g (1 + erf(g / sqrt 2)) / 2. */
+    MW_GEGLU_ERF = 6
 } mw_activation_kind;
 
 typedef struct mw_activation {
     mw_activation_kind kind;
     /* 0: 7 for MW_GPT_OSS, and else infinity, which is no clamp. MW_SWIGLU_SOFTCAP needs a finite
-     * one; MW_GEGLU and MW_RELU2 take none. */
+     * one; MW_GEGLU, MW_GEGLU_ERF and MW_RELU2 take none. */
     float limit;
     float alpha;    /* MW_GPT_OSS only. 0: 1.702. */
     float up_limit; /* MW_SWIGLU_SOFTCAP only. 0: the same as `limit`. */

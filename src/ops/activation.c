@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 
-static const char *const activation_names[] = {"swiglu", "swiglu_clamp_after", "gpt_oss", "geglu",
-                                               "relu2",  "swiglu_softcap"};
+static const char *const activation_names[] = {"swiglu", "swiglu_clamp_after", "gpt_oss",  "geglu",
+                                               "relu2",  "swiglu_softcap",     "geglu_erf"};
 
 const char *mw_activation_name(mw_activation_kind kind)
 {
@@ -31,11 +31,12 @@ static mw_status read_constant(const char *name, mw_activation_kind kind, bool i
 mw_status mw_activation_read(mw_activation *activation)
 {
     mw_activation_kind kind = activation->kind;
-    if ((unsigned)kind > MW_SWIGLU_SOFTCAP)
+    if ((unsigned)kind > MW_GEGLU_ERF)
         return mw_fail(MW_ERROR_ARGUMENT, "activation kind %d is unknown", (int)kind);
     bool is_capped = kind == MW_SWIGLU_SOFTCAP;
-    MW_TRY(read_constant("limit", kind, kind != MW_GEGLU && kind != MW_RELU2, !is_capped,
-                         kind == MW_GPT_OSS ? 7 : INFINITY, &activation->limit));
+    bool has_limit = kind != MW_GEGLU && kind != MW_GEGLU_ERF && kind != MW_RELU2;
+    MW_TRY(read_constant("limit", kind, has_limit, !is_capped, kind == MW_GPT_OSS ? 7 : INFINITY,
+                         &activation->limit));
     MW_TRY(read_constant("alpha", kind, kind == MW_GPT_OSS, false, 1.702F, &activation->alpha));
     return read_constant("up_limit", kind, is_capped, false, activation->limit,
                          &activation->up_limit);

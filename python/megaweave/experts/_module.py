@@ -31,7 +31,8 @@ class MegaMoeExperts(torch.nn.Module):
     Args:
         ep_group: The ranks over which the experts are spread: a torch.distributed group or a
             megaweave.shmem.Group. Every call is then collective, and the first connects the ranks.
-        activation: "swiglu", "swiglu_clamp_after", "gpt_oss", "geglu", "relu2" or "swiglu_softcap".
+        activation: "swiglu", "swiglu_clamp_after", "gpt_oss", "geglu", "geglu_erf", "relu2" or
+            "swiglu_softcap".
         swiglu_limit: The clamp or cap. None is no clamp, but 7 for "gpt_oss".
         swiglu_alpha: For "gpt_oss". None is 1.702.
         swiglu_up_limit: The cap on the up values for "swiglu_softcap". None is `swiglu_limit`.

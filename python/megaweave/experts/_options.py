@@ -6,7 +6,16 @@ import struct
 
 from megaweave._checks import check_size
 
-ACTIVATIONS = ("swiglu", "swiglu_clamp_after", "gpt_oss", "geglu", "relu2", "swiglu_softcap")
+# In the order of mw_activation_kind.
+ACTIVATIONS = (
+    "swiglu",
+    "swiglu_clamp_after",
+    "gpt_oss",
+    "geglu",
+    "relu2",
+    "swiglu_softcap",
+    "geglu_erf",
+)
 LAYOUTS = ("out_in", "in_out")
 
 _MW_MOE_OPTIONS = struct.Struct("NP4qi3fi0q")

@@ -40,6 +40,13 @@ INLINE curve gelu(vec x)
     return (curve){x * s.value, s.value + tame * s.slope * (linear + 3 * cubic * tame * tame)};
 }
 
+INLINE curve gelu_erf(vec x)
+{
+    vec tame = within(x, 16).value;
+    curve p = normal(tame);
+    return (curve){x * p.value, p.value + tame * p.slope};
+}
+
 INLINE curve gate_factor(mw_activation activation, vec g)
 {
     switch (activation.kind) {
@@ -51,6 +58,8 @@ INLINE curve gate_factor(mw_activation activation, vec g)
         return swish(g, activation.alpha, activation.limit);
     case MW_GEGLU:
         return gelu(g);
+    case MW_GEGLU_ERF:
+        return gelu_erf(g);
     case MW_SWIGLU_SOFTCAP: {
         curve cap = soft_cap(g, activation.limit);
         curve s = logistic(g);
@@ -65,6 +74,7 @@ INLINE curve up_factor(mw_activation activation, vec u)
 {
     switch (activation.kind) {
     case MW_GEGLU:
+    case MW_GEGLU_ERF:
         return (curve){u, vec_splat(1)};
     case MW_RELU2:
         u = vec_select(u < 0.0F, vec_splat(0), u);

@@ -49,6 +49,25 @@ INLINE curve logistic(vec x)
     return (curve){vec_select(x < 0.0F, smaller, larger), smaller * larger};
 }
 
+/* The standard normal distribution function, for finite x * x. Its tail is exp(-x^2 / 2) t P(t),
+ * where t = 3 / (3 + |x|) and P is a minimax fit for |x| <= 14, to a relative error of 5e-8. */
+INLINE curve normal(vec x)
+{
+    exponential parts = exp_of_negative(-0.5F * x * x);
+    vec e = vec_fma(parts.scale, parts.excess, parts.scale);
+    vec t = 3.0F / (3.0F + vec_abs(x));
+    vec p = multiply_add(t, -0.0227654818F, vec_splat(0.129601419F));
+    p = vec_fma(p, t, vec_splat(-0.271290869F));
+    p = vec_fma(p, t, vec_splat(0.218968272F));
+    p = vec_fma(p, t, vec_splat(-0.0533801019F));
+    p = vec_fma(p, t, vec_splat(0.119919494F));
+    p = vec_fma(p, t, vec_splat(0.112417214F));
+    p = vec_fma(p, t, vec_splat(0.133575216F));
+    p = vec_fma(p, t, vec_splat(0.132954881F));
+    vec tail = e * (t * p);
+    return (curve){vec_select(x < 0.0F, tail, 1.0F - tail), 0.398942280F * e};
+}
+
 /* limit * tanh(x / limit) */
 INLINE curve soft_cap(vec x, float limit)
 {

@@ -6,9 +6,10 @@
 #include "values.h"
 
 static const mw_activation activations[] = {
-    {MW_SWIGLU, INFINITY, 0, 0},  {MW_SWIGLU, 1.5F, 0, 0},    {MW_SWIGLU_CLAMP_AFTER, 1.5F, 0, 0},
-    {MW_GPT_OSS, 7, 1.702F, 0},   {MW_GEGLU, INFINITY, 0, 0}, {MW_RELU2, INFINITY, 0, 0},
-    {MW_SWIGLU_SOFTCAP, 4, 0, 25}};
+    {MW_SWIGLU, INFINITY, 0, 0},         {MW_SWIGLU, 1.5F, 0, 0},
+    {MW_SWIGLU_CLAMP_AFTER, 1.5F, 0, 0}, {MW_GPT_OSS, 7, 1.702F, 0},
+    {MW_GEGLU, INFINITY, 0, 0},          {MW_RELU2, INFINITY, 0, 0},
+    {MW_SWIGLU_SOFTCAP, 4, 0, 25},       {MW_GEGLU_ERF, INFINITY, 0, 0}};
 
 enum {
     ACTIVATIONS = sizeof activations / sizeof *activations
@@ -18,6 +19,13 @@ enum {
 static double complex logistic(double complex x)
 {
     return creal(x) < 0 ? cexp(x) / (1 + cexp(x)) : 1 / (1 + cexp(-x));
+}
+
+/* C has no complex erfc, and the first order is all that a tiny step needs. */
+static double complex normal(double complex x)
+{
+    const double at = creal(x);
+    return erfc(-at / M_SQRT2) / 2 + cimag(x) * exp(-at * at / 2) / sqrt(2 * M_PI) * I;
 }
 
 static double complex clamp(double complex x, double low, double high)
@@ -40,6 +48,8 @@ static double complex reference(const mw_activation *a, double complex g, double
         return low_g * logistic(a->alpha * low_g) * (clamp(u, -limit, limit) + 1);
     case MW_GEGLU:
         return g * logistic(2 * sqrt(2 / M_PI) * (g + 0.044715 * g * g * g)) * u;
+    case MW_GEGLU_ERF:
+        return g * normal(g) * u;
     case MW_RELU2:
         return creal(u) < 0 ? 0 : u * u;
     default:

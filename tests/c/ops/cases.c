@@ -82,6 +82,7 @@ static const moe_case listed[] = {
     {"tiny outputs in bfloat16", .scale = 5e-3, ON(2, 9, 8), ALL_IN(MW_BFLOAT16)},
     {"saturated gates", .scale = 200},
     {"saturated GELU", .scale = 200, .activation.kind = MW_GEGLU},
+    {"saturated exact GELU", .scale = 200, .activation.kind = MW_GEGLU_ERF},
 
     {"strided", ON(2, 9, 8), .padding = 5, .biased = true},
     {"strided, in-out", IN_OUT, .padding = 1, .biased = true, ALL_IN(MW_BFLOAT16)},
@@ -112,6 +113,7 @@ static const moe_case forms[] = {
      .on_grid = true},
     {"gpt-oss without a limit", .activation = {MW_GPT_OSS, .limit = INFINITY}, .scale = 6},
     {"GeGLU", .activation.kind = MW_GEGLU},
+    {"exact GeGLU", .activation.kind = MW_GEGLU_ERF},
     {"squared ReLU", .activation.kind = MW_RELU2},
     {"soft cap", .activation = {MW_SWIGLU_SOFTCAP, .limit = 1.5F}},
     {"two soft caps", .activation = {MW_SWIGLU_SOFTCAP, .limit = 1.5F, .up_limit = 0.6F}},

@@ -232,6 +232,7 @@ static void check_creation(scene *at)
         {{MW_SWIGLU, .up_limit = 2}, "up_limit"},
         {{MW_GPT_OSS, .alpha = NAN}, "alpha"},
         {{MW_GEGLU, .limit = 3}, "limit"},
+        {{MW_GEGLU_ERF, .limit = 3}, "limit"},
         {{MW_RELU2, .limit = 3}, "limit"},
         {{MW_SWIGLU_SOFTCAP, .limit = 0}, "limit"},
         {{MW_SWIGLU_SOFTCAP, .limit = INFINITY}, "limit"},

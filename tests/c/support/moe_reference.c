@@ -26,6 +26,11 @@ static dual hyperbolic(dual a)
     return (dual){value, a.slope * (1 - value * value)};
 }
 
+static dual error_function(dual a)
+{
+    return (dual){erf(a.value), a.slope * M_2_SQRTPI * exp(-a.value * a.value)};
+}
+
 static dual logistic(dual a)
 {
     double value = 1 / (1 + exp(-a.value));
@@ -62,6 +67,8 @@ static dual activate(const mw_activation *activation, dual g, dual u)
         dual inner = affine(times(g, affine(times(g, g), 0.044715, 1)), sqrt(2 / M_PI), 0);
         return times(times(g, affine(hyperbolic(inner), 0.5, 0.5)), u);
     }
+    case MW_GEGLU_ERF:
+        return times(times(g, affine(error_function(affine(g, M_SQRT1_2, 0)), 0.5, 0.5)), u);
     case MW_RELU2:
         return times(clamp(u, 0, INFINITY), clamp(u, 0, INFINITY));
     default:

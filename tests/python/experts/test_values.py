@@ -19,6 +19,7 @@ FORMS = [
     {"activation": "gpt_oss", "limit": 1.1, "alpha": 0.8},
     {"activation": "gpt_oss", "limit": math.inf, "scale": 6.0},
     {"activation": "geglu"},
+    {"activation": "geglu_erf"},
     {"activation": "relu2"},
     {"activation": "swiglu_softcap", "limit": 1.5},
     {"activation": "swiglu_softcap", "limit": 1.5, "up_limit": 0.6},

@@ -22,7 +22,11 @@ from .reference import FULL, check, make_block, make_gate, normal, results
         {"top_k": 6, "gate": {"scoring_func": "sigmoid", "routed_scaling_factor": 2.5}},
         {"gate": {"num_groups": 3, "top_groups": 2}},
         *(
-            FULL | {"activation": name, "swiglu_limit": None if name in ("geglu", "relu2") else 0.5}
+            FULL
+            | {
+                "activation": name,
+                "swiglu_limit": None if name.startswith(("geglu", "relu2")) else 0.5,
+            }
             for name in ACTIVATIONS
         ),
     ],

@@ -86,6 +86,7 @@ class Layer:
             "swiglu_clamp_after": lambda: functional.silu(g).clamp(max=limit) * low_u,
             "gpt_oss": lambda: low_g * ((self.alpha or 1.702) * low_g).sigmoid() * (low_u + 1),
             "geglu": lambda: functional.gelu(g, approximate="tanh") * u,
+            "geglu_erf": lambda: functional.gelu(g) * u,
             "swiglu_softcap": lambda: (
                 limit * (g / limit).tanh() * g.sigmoid() * up_limit * (u / up_limit).tanh()
             ),

@@ -64,6 +64,15 @@ MW_INLINE curve gelu(float x)
     return {x * s.value, s.value + tame * s.slope * (LINEAR + 3 * CUBIC * tame * tame)};
 }
 
+/* erfc keeps its relative accuracy in the lower tail, where 1 + erf cancels. */
+MW_INLINE curve gelu_erf(float x)
+{
+    float tame = within(x, 16).value;
+    float below = 0.5F * erfcf(-0.707106781F * tame);
+    float density = 0.398942280F * exp2f(-0.721347520F * tame * tame);
+    return {x * below, below + tame * density};
+}
+
 /* limit tanh(x / limit). Under a huge limit the ratio may underflow. */
 MW_INLINE curve soft_cap(float x, float limit)
 {
@@ -95,6 +104,8 @@ MW_INLINE curves gate_factors(mw_activation activation, const run &gate)
         return each(gate, [=](float g) { return at_most(swish(g, 1, INFINITY), limit); });
     case MW_GEGLU:
         return each(gate, [](float g) { return gelu(g); });
+    case MW_GEGLU_ERF:
+        return each(gate, [](float g) { return gelu_erf(g); });
     case MW_SWIGLU_SOFTCAP:
         return each(gate, [=](float g) {
             curve cap = soft_cap(g, limit);
@@ -119,7 +130,7 @@ MW_INLINE curves up_factors(mw_activation activation, const run &up)
             curve f = within(u, limit);
             return curve{f.value + 1, f.slope};
         });
-    default: /* The limit of MW_GEGLU is infinite. */
+    default: /* The limit of either GeGLU is infinite. */
         return each(up, [=](float u) { return within(u, limit); });
     }
 }
