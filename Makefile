@@ -33,7 +33,7 @@ $(CTEST_PREFIX) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=
 @python3 scripts/check_skips.py $(1)/report.xml
 endef
 
-.PHONY: run native test test-c test-python test-asan test-tsan check-clang lint format stress bench clean
+.PHONY: run native test test-c test-python test-oldest test-asan test-tsan check-clang lint format stress bench clean
 .PHONY: tools-build tools-test tools-lint check-interface update-interface release-interface
 .PHONY: has-gpu gpu-build gpu-check
 # Targets share a build folder, and Ninja already uses all cores.
@@ -67,6 +67,11 @@ test-c: tools-test
 test-python: tools-test native
 	$(call set_up_python,test)
 	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest $(ARGS)
+
+test-oldest: VENV := $(VENV)-oldest
+test-oldest: native
+	$(call set_up_python,oldest)
+	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest -m oldest $(ARGS)
 
 # GCC 12's leak check misreads the thread-local storage of loaded libraries, and crashes on UCX's.
 test-asan: CTEST_PREFIX = ASAN_OPTIONS=intercept_tls_get_addr=0

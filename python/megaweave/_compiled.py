@@ -12,7 +12,6 @@ from megaweave._operator import Flags, Operator, Tensors, find
 
 Optionals = list[Tensor | None]
 
-# Written out, because PyTorch 2.6 cannot infer a schema from an annotation with `list`.
 _FORWARD = "(Tensor key, Tensor[] tensors, bool[] present, SymInt[] flags, bool saves) -> Tensor[]"
 _BACKWARD = (
     "(Tensor key, Tensor?[] operands, SymInt[] flags, Tensor?[] kept, Tensor ticket,"

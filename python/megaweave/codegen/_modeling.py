@@ -23,11 +23,12 @@ _HEADER = """\
 # It forbids editing the original, which does not hold for the copy.
 _BANNER = re.compile(r"\A#\s*🚨.*\n(#.*\n)*?#\s*🚨.*\n")
 
+_EXPERTS = "from megaweave.hf.support import experts_forward"
 _FLAGS = ("has_gate", "has_bias", "has_post_expert_norm", "is_transposed", "is_concatenated")
 _DEFAULT_GATING = """
 
 def _apply_gate(self, gate_up):
-    # Never part of a step: Megaweave probes this, to check the activation that forward names.
+    # Megaweave finds its kernel by probing this, and runs it in a step only if act_fn has a hook.
     gate, up = gate_up.chunk(2, dim=-1)
     return self.act_fn(gate) * up"""
 _STOCK_CHECKPOINTS = """
@@ -82,20 +83,20 @@ def _router_edits(source: Source, node: ast.ClassDef, instances: list[Any]) -> I
         arguments = [each.arg for each in forward.args.args]
         settings = [f'"{name}": {_written(value)},' for name, value in plan.made_for.items()]
         arguments.append("\n".join(("made_for={", *(f"    {each}" for each in settings), "}")))
-        call = _call("logits, weights, ids = fused_gate", arguments, plan.options)
         results = [f"logits{plan.endings[0]}", f"weights{plan.endings[1]}", f"ids{plan.endings[2]}"]
+        lines = _call("fused = fused_gate", arguments, plan.options)
+        lines += ["if fused is not None:", "    logits, weights, ids = fused"]
         if plan.keeps_shape:
-            call.append(f"shape = (*{arguments[1]}.shape[:-1], -1)")
-        yield _new_body(source, forward, [*call, f"return {', '.join(results)}"])
+            lines.append(f"    shape = (*{arguments[1]}.shape[:-1], -1)")
+        lines += [f"    return {', '.join(results)}", ""]
+        start = source.span(forward.body[ast.get_docstring(forward) is not None])[0]
+        yield Edit(start, start, "\n        ".join(lines))
 
 
 def _experts_edits(source: Source, node: ast.ClassDef, instances: list[Any]) -> Iterator[Edit]:
     experts = instances[0]
-    activations = {_activation.identify(each, _hook.sizes(each)[2]) for each in instances}
-    if len(activations) > 1:
-        raise ValueError(f"{node.name} has different activations in different layers")
-    if experts.has_post_expert_norm:
-        raise ValueError(f"{node.name} has a norm after each expert")
+    for each in instances:
+        _activation.identify(each, _hook.sizes(each)[2])
     constructor, forward = _method(node, "__init__"), _method(node, "forward")
     dispatch = list(_decorators(node, "use_experts_implementation"))
     arguments = [each.arg for each in forward.args.args] if forward else []
@@ -103,17 +104,12 @@ def _experts_edits(source: Source, node: ast.ClassDef, instances: list[Any]) -> 
         raise ValueError(f"{node.name} does not have the usual constructor and forward")
 
     yield _remove_decorator(source, dispatch[0])
-    lines = ["", "", "# What megaweave.hf reads to shard, load and save the experts."]
+    lines = ["", "", "# What megaweave.hf reads to run, shard, load and save the experts."]
     lines.append(f"self.config = {constructor.args.args[1].arg}")
     lines += [f"self.{flag} = {getattr(experts, flag)}" for flag in _FLAGS]
     lines.append("self._is_expert_parallel = False")
     yield _after(source, constructor, "\n".join(lines), 2)
-    names = [f"self.{name}" for name in _families.parameter_names(experts)]
-    arguments.append(f"weights=({', '.join(names[:2])})")
-    if names[2:]:
-        arguments.append(f"biases=({', '.join(names[2:])})")
-    call = _call("return fused_experts", arguments, activations.pop()._asdict())
-    yield _new_body(source, forward, call)
+    yield _new_body(source, forward, [f"return experts_forward({', '.join(arguments)})"])
     if experts._apply_gate.__name__ == "_default_apply_gate":
         yield _after(source, forward, _DEFAULT_GATING, 1)
 
@@ -122,13 +118,13 @@ def _glue_edits(module: Module, functions: list[Callable[..., Any]]) -> Iterator
     source = module.source
     expansions = [expand(each, None, (), frozenset(module.namespace)) for each in functions]
     lines = []
-    for line in sorted({line for each in expansions for line in each.imports}):
+    for line in sorted({_EXPERTS, *(line for each in expansions for line in each.imports)}):
         (statement,) = ast.parse(line).body
         assert isinstance(statement, AnyImport)
         name = bound_name(statement.names[0])
         if name not in module.namespace:
             lines.append(line)
-        elif module.namespace[name] is not vars(_glue)[name]:
+        elif module.namespace[name] is not vars(_glue).get(name):
             raise ValueError(f"its source already uses the name {name}")
     last = [node for node in source.tree.body if isinstance(node, AnyImport)][-1]
     imports = "\n".join(sorted(lines, key=lambda line: not line.startswith("import ")))
@@ -150,7 +146,7 @@ def rewrite(model: Any) -> tuple[str, str]:
         if kind.__module__ == module.name and kind.__name__ in classes:
             edits += _router_edits(source, classes[kind.__name__], instances)
     glue: list[Callable[..., Any]] = [_glue.fused_gate] if edits else []
-    edits += _glue_edits(module, [*glue, _glue.fused_experts])
+    edits += _glue_edits(module, glue)
     for kind, instances in by_class.items():
         if kind.__module__ != module.name or kind.__name__ not in classes:
             raise ValueError(

@@ -9,7 +9,7 @@ from torch import nn
 from megaweave.gate import _adopt
 from megaweave.hf._families import uses_interface
 
-_OPTIONS = ("top_k", "scoring_func", "normalize", "routed_scaling_factor")
+_NOT_WRITTEN = ("hidden_size", "num_experts", "vision_enabled", "name")
 _GROUP_OPTIONS = ("num_groups", "top_groups", "group_score")
 
 
@@ -37,7 +37,8 @@ def candidates(model: nn.Module) -> dict[type, list[nn.Module]]:
 
 
 def _settings(forward: ast.FunctionDef, router: nn.Module) -> dict[str, Any] | None:
-    """What `forward` reads besides tensors. None unless probing it in training tells all."""
+    """What `forward` reads besides tensors, and the tensors that the router lacks. None unless
+    probing it tells all."""
     owner = forward.args.args[0].arg
     nodes = list(ast.walk(forward))
     read = [
@@ -46,6 +47,7 @@ def _settings(forward: ast.FunctionDef, router: nn.Module) -> dict[str, Any] | N
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == owner
     ]
     found = {name: getattr(router, name, None) for name in sorted({*read} - {*_adopt.TENSORS})}
+    found |= {name: None for name in _adopt.TENSORS if getattr(router, name, None) is None}
     plain = all(isinstance(value, int | float | str | None) for value in found.values())
     handed_on = sum(getattr(node, "id", None) == owner for node in nodes) > len(read)
     return found if plain and not handed_on and "training" not in found else None
@@ -85,5 +87,6 @@ def plan(forward: ast.FunctionDef, routers: list[nn.Module]) -> Plan | None:
         f".to({x}.dtype)" * (each.dtype == torch.bfloat16) + ".view(shape)" * (axes == {3})
         for each in results
     ]
-    names = _OPTIONS + _GROUP_OPTIONS * (found.num_groups > 1)
-    return Plan({name: getattr(found, name) for name in names}, made_for, axes == {3}, endings)
+    left_out = _NOT_WRITTEN + _GROUP_OPTIONS * (found.num_groups == 1)
+    options = {name: value for name, value in vars(found).items() if name not in left_out}
+    return Plan(options, made_for, axes == {3}, endings)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from . import _watch
 from ._families import Experts
 
 # Close together where activations bend, and then far past any clamp.
@@ -38,6 +39,8 @@ def _evaluate(form: Activation, gate: Tensor, up: Tensor) -> Tensor:
         return up.relu().square()
     if form.activation == "geglu":
         return functional.gelu(gate, approximate="tanh") * up
+    if form.activation == "geglu_erf":
+        return functional.gelu(gate) * up
     if form.activation == "swiglu_softcap":
         up_limit = form.swiglu_up_limit or limit
         return limit * (gate / limit).tanh() * gate.sigmoid() * up_limit * (up / up_limit).tanh()
@@ -53,6 +56,7 @@ def _evaluate(form: Activation, gate: Tensor, up: Tensor) -> Tensor:
 def _gated_forms(numbers: list[float]) -> Iterator[Activation]:
     yield Activation("swiglu")
     yield Activation("geglu")
+    yield Activation("geglu_erf")
     for limit in numbers:
         yield Activation("swiglu", limit)
         yield Activation("swiglu_clamp_after", limit)
@@ -60,27 +64,6 @@ def _gated_forms(numbers: list[float]) -> Iterator[Activation]:
         yield Activation("gpt_oss", limit, swiglu_alpha=alpha)
     for limit, up_limit in product(numbers, numbers):
         yield Activation("swiglu_softcap", limit, swiglu_up_limit=up_limit)
-
-
-def settings(experts: Experts) -> dict[str, object]:
-    """What the activation may depend on, by dotted path from the module."""
-    owners: dict[str, nn.Module] = {"": experts}
-    found: dict[str, object] = {}
-    if hasattr(experts, "act_fn"):
-        found["act_fn"] = experts.act_fn
-        if isinstance(experts.act_fn, nn.Module):
-            for path, part in experts.act_fn.named_modules(prefix="act_fn"):
-                owners[f"{path}."] = found[path] = part
-    for prefix, owner in owners.items():
-        for name, value in vars(owner).items():
-            if not name.startswith("_") and type(value) in (int, float, str, type(None)):
-                found[prefix + name] = value
-    # A bound method would keep its module alive from the module's own attributes.
-    if hasattr(experts._apply_gate, "__func__"):
-        found["_apply_gate.__func__"] = experts._apply_gate.__func__
-    else:
-        found["_apply_gate"] = experts._apply_gate
-    return found
 
 
 def grid(width: int) -> tuple[Tensor, Tensor]:
@@ -112,9 +95,12 @@ def _describe(experts: Experts) -> str:
 
 @torch.no_grad()
 def identify(experts: Experts, intermediate_size: int) -> Activation:
-    """Raises a ValueError that names the module's activation if it is none of Megaweave's."""
+    """Raises a ValueError that names the module's activation if it is none of Megaweave's, or
+    names the hook or the code that a launch would leave out."""
+    if reason := _watch.obstacle(experts):
+        raise ValueError(f"Megaweave cannot stand in for {type(experts).__name__}: {reason}")
     function = getattr(experts, "act_fn", None)
-    learns = isinstance(function, nn.Module) and any(True for _ in function.parameters())
+    learns = isinstance(function, nn.Module) and [*function.parameters(), *function.buffers()]
     if not learns:
         gate, up = grid(intermediate_size)
         if experts.has_gate:
@@ -122,7 +108,7 @@ def identify(experts: Experts, intermediate_size: int) -> Activation:
             actual = experts._apply_gate(both.flatten(1)).double()
             numbers = {
                 float(value)
-                for value in settings(experts).values()
+                for value in _watch.settings(experts)
                 if isinstance(value, int | float) and 0 < value < math.inf
             }
             forms = _gated_forms(sorted(numbers))
@@ -135,5 +121,5 @@ def identify(experts: Experts, intermediate_size: int) -> Activation:
     raise ValueError(
         f"Megaweave does not know the activation of {type(experts).__name__} "
         f"({_describe(experts)}). It computes SwiGLU, also clamped or soft-capped, gpt-oss's form, "
-        "GeGLU with the tanh form of GELU, and squared ReLU without a gate"
+        "GeGLU with the exact GELU or its tanh form, and squared ReLU without a gate"
     )

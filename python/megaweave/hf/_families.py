@@ -18,6 +18,21 @@ def uses_interface(module: nn.Module | None) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
+def fill_flags(experts: Experts) -> None:
+    """Adds those that transformers 5.17 lacks. It does not say whether it has split the experts."""
+    if not hasattr(experts, "has_post_expert_norm"):
+        experts.has_post_expert_norm = False
+    if not hasattr(experts, "_is_expert_parallel"):
+        experts._is_expert_parallel = None
+
+
+def is_split(experts: Experts) -> bool:
+    """Whether transformers' own expert parallelism may pass the id past the last, as a mask."""
+    flag = experts._is_expert_parallel
+    # Without the flag, all that shows is the forward which its plan puts around the module's.
+    return "forward" in vars(experts) if flag is None else bool(flag)
+
+
 def parameter_names(experts: Experts) -> tuple[str, ...]:
     """What has one entry an expert along its first axis: two weights, then any biases."""
     weights = ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj")
@@ -66,6 +81,7 @@ def find_experts(model: nn.Module) -> dict[str, Experts]:
         if _is_quantised_class(module):
             refuse_quantised(module)
         if uses_interface(module):
+            fill_flags(module)
             found[path] = module
     if not found:
         raise ValueError(

@@ -1,14 +1,16 @@
 """The function that transformers calls in place of an experts module's own forward."""
 
-from operator import attrgetter
+import ctypes
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _workspace
 from ..experts import MegaMoeExperts
-from . import _activation, _clip
-from ._families import Experts, check_parameters, parameter_names
+from . import _activation, _clip, _own, _watch
+from ._families import Experts, check_parameters, fill_flags, is_split, parameter_names
 from ._placement import placement_of
 
 ATTRIBUTE = "_megaweave_binding"
@@ -21,7 +23,7 @@ def sizes(experts: Experts) -> tuple[int, int, int]:
 
 
 class Binding:
-    """The layer that serves one experts module, and the attributes from which it was derived."""
+    """The layer that serves one experts module, and what it was derived from."""
 
     def __init__(self, experts: Experts, top_k: int) -> None:
         check_parameters(experts)
@@ -31,8 +33,10 @@ class Binding:
 
         self.top_k = top_k
         self.names = parameter_names(experts)
+        self.shape = tuple(experts.down_proj.shape)
+        self.watch = _watch.Watch(experts)
         self.ranks = placement.size if placement else 1
-        self.masked_id = count if experts._is_expert_parallel else None
+        self.masked_id = count if is_split(experts) and not placement else None
         self.normalises = experts.has_post_expert_norm
         self.layer = MegaMoeExperts(
             hidden_size,
@@ -45,12 +49,6 @@ class Binding:
             name=placement.name if placement else None,
             **activation._asdict(),
         )
-
-        watched = _activation.settings(experts)
-        watched["_is_expert_parallel"] = experts._is_expert_parallel
-        self.paths = tuple(watched)
-        self.values = tuple(watched.values())
-        self.read = attrgetter(*self.paths)
         if placement:
             _clip.register(experts)
 
@@ -58,37 +56,39 @@ class Binding:
         """A copied or unpickled module gets None, and binds itself at its first call."""
         return type(None), ()
 
+    def operands(self, experts: Experts, top_k: int) -> list[Tensor] | None:
+        """The weights and any biases, or None if the module has changed."""
+        if top_k != self.top_k or not self.watch.holds(experts):
+            return None
+        found = [getattr(experts, name) for name in self.names]
+        # The layer checks the others against this one.
+        return found if found[1].shape == self.shape else None
 
-def _bind(experts: Experts, top_k: int) -> Binding:
+
+def _bind(experts: Experts, top_k: int) -> bool:
+    """Makes the binding current. Returns False if the module must run by itself."""
     binding: Binding | None = experts.__dict__.get(ATTRIBUTE)
+    if binding and binding.operands(experts, top_k):
+        return True
+    fill_flags(experts)
+    placement = placement_of(experts)
+    if not placement and (reason := _watch.obstacle(experts)):
+        warnings.warn(f"{type(experts).__name__} runs without Megaweave: {reason}", stacklevel=1)
+        return False
     try:
-        if binding and binding.top_k == top_k and binding.read(experts) == binding.values:
-            return binding
-    except AttributeError:
-        pass
-    try:
-        fresh = Binding(experts, top_k)
+        setattr(experts, ATTRIBUTE, Binding(experts, top_k))
     except ValueError as error:
-        if binding and binding.ranks > 1:
-            binding.layer.refuse(str(error))
+        if placement:
+            _workspace.Placement(placement.group).workspace().refuse(str(error))
         raise
-    setattr(experts, ATTRIBUTE, fresh)
-    return fresh
+    return True
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _bind_while_tracing(experts: Experts, top_k: int) -> None:
-    """Runs for real, and leaves nothing in the graph."""
-    _bind(experts, top_k)
-
-
-def _traced_binding(experts: Experts, top_k: int) -> Binding:
-    _bind_while_tracing(experts, top_k)
-    binding: Binding = getattr(experts, ATTRIBUTE)
-    # Tracing this comparison makes the compiler guard on what an eager call checks.
-    if attrgetter(*binding.paths)(experts) != binding.values:
-        raise RuntimeError("the experts module changed while it was being compiled")
-    return binding
+def _bind_while_tracing(address: int, top_k: int) -> bool:
+    """Runs for real, and leaves nothing in the graph. PyTorch 2.11 passes only constants to such a
+    function, so it gets the id of a module that the compiler holds."""
+    return _bind(ctypes.cast(address, ctypes.py_object).value, top_k)
 
 
 class _ScaleGradient(torch.autograd.Function):
@@ -103,8 +103,7 @@ class _ScaleGradient(torch.autograd.Function):
         return gradient * context.factor, None
 
 
-def _run(binding: Binding, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    parameters = tuple([getattr(experts, name) for name in binding.names])
+def _run(binding: Binding, parameters: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     # The layer sums experts' gradients over the ranks, and data parallelism averages the others.
     # Scaling what flows through the layer makes that sum a mean without a pass over the weights.
     averages = (
@@ -122,7 +121,7 @@ def _run(binding: Binding, experts: Experts, x: Tensor, ids: Tensor, weights: Te
 
 
 def _run_normalised(
-    binding: Binding, experts: Experts, x: Tensor, ids: Tensor, weights: Tensor
+    binding: Binding, experts: Experts, parameters: Any, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     """A norm stands between each expert and its routing weight, so every slot runs as a token.
 
@@ -130,7 +129,7 @@ def _run_normalised(
     """
     slots = ids.reshape(-1, 1)
     rows = x.reshape(-1, x.shape[-1]).repeat_interleave(binding.top_k, dim=0)
-    rows = _run(binding, experts, rows, slots, torch.ones_like(slots, dtype=torch.float32))
+    rows = _run(binding, parameters, rows, slots, torch.ones_like(slots, dtype=torch.float32))
     rows = experts._apply_post_expert_norm(rows, slots.flatten().clamp(min=0))
     weighted: Tensor = rows.unflatten(0, ids.shape) * weights.masked_fill(ids < 0, 0).unsqueeze(-1)
     return weighted.sum(dim=-2).to(x.dtype).reshape(x.shape)
@@ -139,12 +138,31 @@ def _run_normalised(
 def experts_forward(
     experts: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():
-        # The length of a range is a plain int, even where sizes are symbols.
-        binding = _traced_binding(experts, len(range(top_k_index.shape[-1])))
-    else:
-        binding = _bind(experts, top_k_index.shape[-1])
+    """Runs a module of transformers' experts interface in one launch. If that would leave out a
+    hook or someone's own code, the module runs by itself, or is refused if it is sharded."""
+    # The length of a range is a plain int, even where sizes are symbols.
+    top_k = len(range(top_k_index.shape[-1]))
+    tracing = torch.compiler.is_dynamo_compiling()
+    if tracing and not _bind_while_tracing(id(experts), top_k):
+        return _uncompiled(experts, hidden_states, top_k_index, top_k_weights)
+    binding: Binding = getattr(experts, ATTRIBUTE, None)  # type: ignore[assignment]
+    parameters = binding.operands(experts, top_k) if binding else None
+    if parameters is None:
+        if tracing:
+            return _uncompiled(experts, hidden_states, top_k_index, top_k_weights)
+        if not _bind(experts, top_k):
+            return _own.run(experts, hidden_states, top_k_index, top_k_weights)
+        binding = getattr(experts, ATTRIBUTE)
+        parameters = [getattr(experts, name) for name in binding.names]
     if binding.masked_id is not None:
         top_k_index = top_k_index.masked_fill(top_k_index == binding.masked_id, -1)
-    run = _run_normalised if binding.normalises else _run
-    return run(binding, experts, hidden_states, top_k_index, top_k_weights)
+    if binding.normalises:
+        return _run_normalised(
+            binding, experts, parameters, hidden_states, top_k_index, top_k_weights
+        )
+    return _run(binding, parameters, hidden_states, top_k_index, top_k_weights)
+
+
+_uncompiled: _own.Forward = torch.compiler.disable(
+    experts_forward, reason="the experts run without Megaweave, in a loop that depends on the data"
+)

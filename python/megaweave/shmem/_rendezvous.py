@@ -90,13 +90,6 @@ def _listening_address(requests: list[_Request]) -> str | None:
     return interface or towards or own.address or _address_towards(endpoint) or socket.gethostname()
 
 
-def _store_of(group: dist.ProcessGroup) -> Store:
-    if hasattr(group, "get_group_store"):
-        return group.get_group_store()
-    # PyTorch 2.6 has no public way.
-    return dist.distributed_c10d._get_process_group_store(group)
-
-
 def _has_ended(group: dist.ProcessGroup, rank: int) -> bool:
     """Whether gloo has lost its connection to `rank`. Other back ends cannot be asked.
 
@@ -127,7 +120,7 @@ class _Meeting:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.group = group
         self.probed = time.monotonic()
-        self.store = PrefixStore("megaweave", _store_of(group))
+        self.store = PrefixStore("megaweave", group.get_group_store())
         self.rank = group.rank()
         self.timeout = timeout
         self.keys = [f"request/{rank}" for rank in range(group.size())]

@@ -11,6 +11,8 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.modules.module import register_module_forward_hook
+from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 
 import megaweave.hf
@@ -62,7 +64,6 @@ def matches_stock(rank, size, root, family):
         actual = parallel(batches[rank], labels=batches[rank], **options)
     actual.loss.backward()
     assert launches.call_count == len(models.experts_of(stock)) > 0
-    assert not any(vars(each).get("_megaweave_binding") for each in models.experts_of(model))
     models.assert_close(actual.logits, expected[rank].logits)
     models.assert_close(actual.loss, expected[rank].loss)
     for name, parameter in model.named_parameters():
@@ -97,8 +98,9 @@ def test_a_copy_generates_and_keeps_the_stock_dtypes(root, family):
     models.assert_close(ours.router_logits[0], theirs.router_logits[0], 2**-7)
 
 
-def test_a_family_that_borrows_its_classes_keeps_its_configuration(tmp_path):
-    stock = models.small_model("sarvam_moe", "eager")
+@pytest.mark.parametrize("family", ["sarvam_moe", "ergo"])
+def test_borrowed_classes_and_a_norm_after_each_expert(tmp_path, family):
+    stock = models.small_model(family, "eager")
     stock.save_pretrained(tmp_path)
     generate_model(tmp_path, tmp_path / "out")
     model = load_model(tmp_path / "out", tmp_path)
@@ -109,7 +111,7 @@ def test_a_family_that_borrows_its_classes_keeps_its_configuration(tmp_path):
 def test_the_diff_turns_the_original_into_the_generated_file(root):
     folder = root / "mixtral_fused"
     text = (folder / "modeling_mixtral.py").read_text()
-    assert "return MegaMoeExperts(" in text
+    assert "return experts_forward(self, " in text
     assert "= MegaGate(" in text
     assert "megaweave.codegen" not in text
     assert not re.search(r"megaweave[\w.]*\._", text)
@@ -164,9 +166,8 @@ def test_the_command_needs_only_the_configuration(root, tmp_path, capsys):
         ("llama", {}, "LlamaForCausalLM has no experts"),
         ("jetmoe", {}, "JetMoeForCausalLM has no experts"),
         ("vit", {}, "no causal language model"),
-        ("mixtral", {"hidden_act": "gelu"}, "does not know the activation of MixtralExperts"),
+        ("mixtral", {"hidden_act": "relu"}, "does not know the activation of MixtralExperts"),
         ("mixtral", {"quantization_config": {"quant_method": "fp8"}}, "it is quantised"),
-        ("ergo", {}, "has a norm after each expert"),
     ],
 )
 def test_an_unsupported_model_is_refused_by_name(tmp_path, family, changes, reason):
@@ -184,12 +185,72 @@ def test_a_missing_folder_is_named(tmp_path):
 def test_a_checkpoint_that_does_not_fit_is_refused(root):
     with pytest.raises(ValueError, match="is qwen3_moe, but .* is for mixtral"):
         load_model(root / "mixtral_fused", root / "qwen3_moe")
-    model = load_model(root / "mixtral_fused", root / "mixtral", hidden_act="gelu_pytorch_tanh")
-    with pytest.raises(ValueError, match="generated for .*swiglu.* not for .*geglu"):
-        model(models.tokens(1, 2))
-    model = load_model(root / "qwen3_moe_fused", root / "qwen3_moe", norm_topk_prob=True)
-    with pytest.raises(ValueError, match="generated for norm_topk_prob=False, not for True"):
-        model(models.tokens(1, 2))
+
+
+def both(root, family, **options):
+    stock = AutoModelForCausalLM.from_pretrained(
+        root / family, experts_implementation="eager", **options
+    )
+    return load_model(root / f"{family}_fused", root / family, **options), stock
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("options", [{"hidden_act": "gelu"}, {"norm_topk_prob": True}])
+def test_another_configuration_gives_its_own_results(root, options):
+    model, stock = both(root, "qwen3_moe", **options)
+    models.assert_close(model(models.tokens(1, 4)).logits, stock(models.tokens(1, 4)).logits)
+
+
+def keep_four_experts(block):
+    for module in (block.gate, block.experts):
+        module.num_experts = 4
+        for name, weight in list(module.named_parameters()):
+            setattr(module, name, torch.nn.Parameter(weight[2:].clone()))
+
+
+CHANGES = {
+    "hook": lambda block: block.experts.act_fn.register_forward_hook(lambda _, __, y: y / 2),
+    "activation": lambda block: setattr(block.experts, "act_fn", torch.nn.GELU()),
+    "fewer experts": keep_four_experts,
+    "top_k": lambda block: setattr(block.gate, "top_k", 3),
+    "parametrized router": lambda block: parametrize.register_parametrization(
+        block.gate, "weight", torch.nn.ReLU()
+    ),
+    "unused bias": lambda block: block.gate.register_buffer("bias", torch.arange(6.0)),
+}
+
+
+@pytest.mark.oldest
+@pytest.mark.filterwarnings("ignore:.*runs without Megaweave")
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_first_call_applies(root, change):
+    model, stock = both(root, "qwen3_moe")
+    logits = []
+    for each in (model, stock):
+        each(models.tokens(1, 4))
+        CHANGES[change](each.model.layers[0].mlp)
+        logits.append(each(models.tokens(2, 6)).logits)
+        logits[-1].square().sum().backward()
+    models.assert_close(*logits)
+    for name, parameter in stock.named_parameters():
+        models.assert_close(model.get_parameter(name).grad, parameter.grad, what=name)
+
+
+def test_a_global_hook_sees_the_stock_modules_only(root):
+    seen = []
+    for model in both(root, "gpt_oss"):
+        seen.append(names := [])
+        with register_module_forward_hook(lambda module, *_: names.append(type(module).__name__)):
+            model(models.tokens(1, 4))
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.oldest
+def test_a_generated_block_compiles_whole(root):
+    torch.compiler.reset()
+    ours, theirs = (each.model.layers[0].mlp for each in both(root, "qwen3_moe"))
+    x = torch.randn(2, 3, 32, generator=torch.Generator().manual_seed(0))
+    models.assert_close(torch.compile(ours, fullgraph=True, backend="eager")(x), theirs(x))
 
 
 def test_without_transformers_the_command_says_what_to_install(tmp_path):

@@ -62,7 +62,7 @@ def inputs(top_k=3, count=11):
 def results(experts, implementation, x, ids, weights, call=None):
     experts.config._experts_implementation = implementation
     sources = {"x": x, "weights": weights, **dict(experts.named_parameters())}
-    y = (call or experts)(x, ids, weights)
+    y = (experts if call is None else call)(x, ids, weights)
     dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(2))
     gradients = torch.autograd.grad(y, list(sources.values()), dy)
     return {"y": y, **dict(zip(sources, gradients, strict=True))}
@@ -80,6 +80,7 @@ def test_every_decorated_class_is_found():
     assert len(CLASSES) == sum(text.count("\n@use_experts_implementation") for text in texts) > 50
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", CLASSES)
 def test_output_and_gradients_are_the_eager_ones(name):
     with recorded_launches() as launches:
@@ -95,6 +96,8 @@ def test_output_and_gradients_are_the_eager_ones(name):
         ("DeepseekV4Experts", {"swiglu_limit": 1}),
         ("GptOssExperts", {"swiglu_limit": float("inf")}),
         ("MixtralExperts", {"hidden_act": "gelu_new"}),
+        ("MixtralExperts", {"hidden_act": "gelu"}),
+        ("MixtralExperts", {"hidden_act": "gelu_python"}),
         ("MixtralExperts", {"hidden_act": "swish"}),
         ("MixtralExperts", {"intermediate_size": 1}),
         ("AriaExperts", {"intermediate_size": HIDDEN // 2}),
@@ -124,7 +127,6 @@ def test_no_tokens(name):
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [
-        ("MixtralExperts", {"hidden_act": "gelu"}, "GELUActivation"),
         ("MixtralExperts", {"hidden_act": "relu2"}, "ReLUSquared"),
         ("MixtralExperts", {"hidden_act": "quick_gelu"}, "QuickGELU"),
         ("MixtralExperts", {"hidden_act": "prelu"}, "PReLU"),
@@ -139,16 +141,12 @@ def test_an_unknown_activation_is_refused_by_name(name, changes, named):
 
 
 def test_a_distant_clamp_that_no_attribute_tells_of_is_refused():
-    def clamped_far_out(gate):
-        return torch.nn.functional.silu(gate.clamp(max=5e4))
-
-    experts = build("Lfm2MoeExperts")
-    experts.act_fn = clamped_far_out
-    with pytest.raises(ValueError, match="clamped_far_out"):
+    experts = build("DeepseekV4Experts", swiglu_limit=torch.tensor(5e4))
+    with pytest.raises(ValueError, match="does not know the activation"):
         experts(*inputs())
 
 
-def test_later_changes_are_noticed(monkeypatch):
+def test_later_changes_are_noticed():
     experts = build("Step3p7Experts", swiglu_limits=None)
     assert_like_eager(experts)
     assert_like_eager(experts, top_k=2)
@@ -158,21 +156,15 @@ def test_later_changes_are_noticed(monkeypatch):
     for experts.limit in (None, 1.0, 0.5):
         assert_like_eager(experts, top_k=2)
 
-    experts._apply_gate = lambda both: both.chunk(2, dim=-1)[0]
-    with pytest.raises(ValueError, match="lambda"):
-        experts(*inputs(top_k=2))
-    del experts._apply_gate
-    assert_like_eager(experts, top_k=2)
-    monkeypatch.setattr(type(experts), "_apply_gate", lambda _, both: both.chunk(2, dim=-1)[1])
-    with pytest.raises(ValueError, match="lambda"):
-        experts(*inputs(top_k=2))
 
-
-def test_a_change_inside_the_activation_is_noticed():
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_change_inside_the_activation_is_noticed(compiled):
+    torch.compiler.reset()
     experts = build("Inkling2Experts")
-    assert_like_eager(experts)
+    call = torch.compile(experts, fullgraph=True, backend="eager") if compiled else experts
+    assert_like_eager(experts, call)
     experts.act_fn.up_softcap.softcap = 0.5
-    assert_like_eager(experts)
+    assert_like_eager(experts, call)
 
 
 @pytest.mark.parametrize("name", ["MixtralExperts", "GptOssExperts", "ErgoExperts"])
@@ -205,6 +197,15 @@ def test_the_first_call_compiles_whole(name):
         assert_like_eager(experts, compiled, count=23)
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("name", ["GptOssExperts", "Lfm2MoeExperts", "Gemma4TextExperts"])
+def test_each_form_of_act_fn_compiles_whole(name):
+    torch.compiler.reset()
+    experts = build(name)
+    assert_like_eager(experts, torch.compile(experts, fullgraph=True, backend="aot_eager"))
+
+
+@pytest.mark.oldest
 def test_compiled_code_notices_a_later_change():
     torch.compiler.reset()
     experts = build("DeepseekV4Experts")

@@ -2,12 +2,21 @@
 
 import copy
 import gc
+import importlib
 import io
 import weakref
+from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, FineGrainedFP8Config
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForTokenClassification,
+    CLIPVisionConfig,
+    FineGrainedFP8Config,
+    LlavaConfig,
+)
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
@@ -89,6 +98,7 @@ def test_a_model_that_has_run_is_freed_at_once():
         gc.enable()
 
 
+@pytest.mark.oldest
 def test_a_model_compiles_whole_before_its_first_call():
     torch.compiler.reset()
     compiled = torch.compile(small_model("mixtral"), fullgraph=True, backend="eager")
@@ -96,6 +106,7 @@ def test_a_model_compiles_whole_before_its_first_call():
     assert_close(compiled(tokens(1, 5), use_cache=False).logits, expected)
 
 
+@pytest.mark.oldest
 def test_from_pretrained_generates_stock_tokens(tmp_path):
     stock = small_model("olmoe", "eager")
     stock.save_pretrained(tmp_path)
@@ -107,6 +118,7 @@ def test_from_pretrained_generates_stock_tokens(tmp_path):
     assert torch.equal(actual, stock.generate(tokens(1, 4), **options))
 
 
+@pytest.mark.oldest
 def test_without_a_group_a_model_is_only_switched():
     model = small_model("mixtral", "eager")
     assert megaweave.hf.shard_experts(model, None) is model
@@ -118,15 +130,67 @@ def test_without_a_group_a_model_is_only_switched():
         megaweave.hf.shard_experts(model, 2)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("family", ["llama4_text", "jetmoe", "doge", "llama"])
 def test_a_family_that_never_calls_the_hook_is_refused(family, tmp_path):
-    model = small_model(family, **({"intermediate_size_mlp": 8} if "4" in family else {}))
-    message = f"{type(model).__name__} has no experts that use"
-    with pytest.raises(ValueError, match=message):
-        megaweave.hf.shard_experts(model, None)
+    changes = {"intermediate_size_mlp": 8} if "4" in family else {}
+    model = small_model(family, "eager", **changes)
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=message):
-        megaweave.hf.load_sharded(tmp_path, None)
+    for ask in (
+        lambda: small_model(family, "megaweave", **changes),
+        lambda: AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="megaweave"),
+        lambda: model.set_experts_implementation("megaweave"),
+        lambda: model.set_experts_implementation({"": "megaweave"}),
+        lambda: megaweave.hf.shard_experts(model, None),
+        lambda: megaweave.hf.load_sharded(tmp_path, None),
+    ):
+        with pytest.raises(ValueError, match=f"{type(model).__name__} has no experts that use"):
+            ask()
+    assert model.config._experts_implementation == "eager"
+
+
+def with_vision_tower(family, implementation):
+    tower = CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+    )
+    config = LlavaConfig(vision_config=tower, text_config=small_config(family))
+    return AutoModelForImageTextToText.from_config(config, experts_implementation=implementation)
+
+
+@pytest.mark.oldest
+def test_a_composite_model_needs_the_name_on_a_part_with_experts():
+    switched = with_vision_tower("mixtral", "eager")
+    switched.set_experts_implementation("megaweave")
+    for model in (
+        switched,
+        with_vision_tower("mixtral", "megaweave"),
+        with_vision_tower("mixtral", {"text_config": "megaweave"}),
+    ):
+        with recorded_launches() as launches:
+            model(tokens(1, 3))
+        assert launches.call_count == 2
+    with pytest.raises(ValueError, match="LlavaForConditionalGeneration has no experts"):
+        with_vision_tower("llama", "megaweave")
+    with pytest.raises(ValueError, match="has not passed the name on to its experts"):
+        with_vision_tower("mixtral", {"vision_config": "megaweave"})
+
+
+def test_a_switch_that_transformers_ignores_is_refused():
+    model = small_model("mixtral", "eager")
+    with (
+        mock.patch.object(model, "_can_set_experts_implementation", return_value=False),
+        pytest.raises(ValueError, match="MixtralForCausalLM would never call Megaweave"),
+    ):
+        model.set_experts_implementation("megaweave")
+
+
+def test_an_older_transformers_is_refused_at_import():
+    versions = {"torch": "2.11.0", "transformers": "5.16.2"}
+    with (
+        mock.patch("importlib.metadata.version", versions.get),
+        pytest.raises(ImportError, match=r"transformers>=5\.17 .* found transformers==5\.16\.2"),
+    ):
+        importlib.reload(megaweave.hf)
 
 
 def test_fp8_experts_are_refused_by_name():
@@ -139,7 +203,9 @@ def test_fp8_experts_are_refused_by_name():
     model = quantise(small_model("mixtral", "eager"))
     with pytest.raises(ValueError, match="FP8Experts is quantised"):
         megaweave.hf.shard_experts(model, None)
-    model.set_experts_implementation("megaweave")
+    with pytest.raises(ValueError, match="FP8Experts is quantised"):
+        model.set_experts_implementation("megaweave")
+    model.config._experts_implementation = "megaweave"
     with pytest.raises(ValueError, match="FP8Experts is quantised"):
         experts_of(model)[0](torch.ones(1, 32), torch.tensor([[0, 1]]), torch.ones(1, 2))
 
