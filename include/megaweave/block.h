@@ -51,6 +51,10 @@ typedef struct mw_block_experts {
     mw_dense_parameter shared_up_proj;   /* Wu [S, H] */
     mw_dense_parameter shared_down_proj; /* Wd [H, S] */
     mw_dense_parameter shared_gate;      /* w [H] */
+
+    /* The caller has chosen: the forward pass reads the weights and ids of `routing`, which follow
+     * the rules of moe.h, and writes only its logits. Ranks may differ in this. */
+    int routing_given;
 } mw_block_experts;
 
 enum {
@@ -81,6 +85,9 @@ typedef struct mw_block_gradients {
     mw_dense_gradient shared_up_proj;
     mw_dense_gradient shared_down_proj;
     mw_dense_gradient shared_gate;
+    /* [T, K], overwritten, or null. Only with `routing_given`, where this gradient does not flow on
+     * into the gate. The gradients of x and of the gate's parameters then need it. */
+    float *routing_weights;
 } mw_block_gradients;
 
 /* Not collective. */

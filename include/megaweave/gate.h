@@ -3,8 +3,9 @@
  * With T tokens, hidden size H, E experts and K choices a token:
  *
  *     logits[t]  = x[t] W^T + logit_bias,  and s are their scores
- *     ids[t]     = the K experts with the largest s + bias, by falling value, then by rising id
- *     weights[t] = scaling * s[ids[t]], divided by their sum + 1e-20 if it normalises
+ *     ids[t]     = the K experts with the largest s + bias, by falling value. Among equal values
+ *                  the larger logit comes first, and then the lower id
+ *     weights[t] = scaling * s[ids[t]], divided by their sum + epsilon if it normalises
  *
  * The caller owns every tensor. Those behind a void pointer need no alignment, outputs must not
  * overlap inputs, and a tensor without elements may be null. A refused call writes nothing. Calls
@@ -57,6 +58,7 @@ typedef struct mw_gate_options {
     mw_normalize normalize;
     float scaling;    /* 0: 1. */
     const char *name; /* Copied. Its label in traces and dumps, or null. A block ignores it. */
+    double epsilon;   /* Added to the sum that normalises. From 1e-100 to 1. 0: 1e-20. */
 } mw_gate_options;
 
 /* A matrix [outputs, inputs] or a vector, of any float dtype, which is read where it lies. */

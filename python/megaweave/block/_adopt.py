@@ -1,15 +1,18 @@
 """Takes a transformers MoE block apart. As for a router, its own code is run on made-up values to
 see that it does what a MegaMoe will do."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megaweave._sources import Source, check_plain, refusal, without_hooks
 from megaweave.block._layer import SHARED
+from megaweave.block._origin import Origin
 from megaweave.experts._operands import PARTS
 from megaweave.gate import MegaGate
-from megaweave.gate._adopt import check_tensors, refusal, run_with
+from megaweave.gate._adopt import check_tensors, run_with
 from megaweave.hf import _activation, _families, _hook, _placement
 
 _ROUTERS = ("gate", "router")
@@ -40,8 +43,6 @@ def _same(actual: object, expected: Tensor) -> bool:
 def _routed(experts: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if experts.has_post_expert_norm:
         raise refusal(experts, "a norm follows each expert")
-    if experts._is_expert_parallel or _placement.placement_of(experts):
-        raise refusal(experts, "it is sharded already; pass the whole block and an ep_group")
     _families.check_parameters(experts)
     names = _families.parameter_names(experts)
     check_tensors(experts, names)
@@ -52,7 +53,7 @@ def _routed(experts: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         "num_experts": count,
         "layout": "in_out" if experts.is_transposed else "out_in",
         "interleaved": experts.has_gate and not experts.is_concatenated,
-        **_activation.identify(experts, inner)._asdict(),
+        **_activation.identify(without_hooks(experts), inner)._asdict(),
     }
     return options, {part: getattr(experts, name) for part, name in zip(PARTS, names, strict=False)}
 
@@ -76,8 +77,11 @@ def _shared(mlp: nn.Module, experts: Any, form: _activation.Activation) -> dict[
     return weights
 
 
-def _check_sum(block: nn.Module, gate: MegaGate, router: str, shared: str | None) -> None:
-    """Each child stands in as a function that shows what it was given."""
+def _check_sum(
+    block: nn.Module, gate: MegaGate, router: str, shared: str | None
+) -> tuple[tuple[str, ...], bool]:
+    """Each child stands in as a function that shows what it was given. Returns the block's unused
+    arguments, and whether it returns the routing weights too."""
     x = _draw(0, 3, gate.hidden_size)
     ids = torch.arange(3 * gate.top_k, device="cpu").view(3, -1) % gate.num_experts
 
@@ -97,25 +101,38 @@ def _check_sum(block: nn.Module, gate: MegaGate, router: str, shared: str | None
             stand_ins[_SHARED_GATE] = lambda tokens: tokens[..., :1] + 1
             scale = (x[:, :1] + 1).sigmoid()
         expected += scale * x.cos()
-    actual = run_with(block, stand_ins, x.clone().unsqueeze(0))
-    if not _same(actual[0] if isinstance(actual, tuple) else actual, expected):
-        raise refusal(
-            block, "in training, its output is not the sum of its routed and its shared experts'"
-        )
+    arguments = list(inspect.signature(block.forward).parameters.values())[1:]
+    unused = tuple(each.name for each in arguments if each.default is None)
+    for training, given in ((True, {}), (False, dict.fromkeys(unused, object()))):
+        members = stand_ins | {"training": training}
+        actual = run_with(block, members, x.clone().unsqueeze(0), **given)
+        y, *others = actual if isinstance(actual, tuple) else (actual,)
+        if not _same(y, expected):
+            raise refusal(
+                block,
+                f"in {'training' if training else 'evaluation'}, its output is not the sum of its "
+                "routed and its shared experts'",
+            )
+        if isinstance(actual, tuple) and not (len(others) == 1 and _same(others[0], route(x)[1])):
+            raise refusal(block, "it returns more than its output and the routing weights")
+    return unused, bool(others)
 
 
-def identify(block: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """MegaMoe's options, and its parameters by name."""
+def identify(block: nn.Module) -> tuple[dict[str, Any], dict[str, Any], Origin]:
+    """MegaMoe's options, its parameters by name, and how it stands in."""
     if not isinstance(block, nn.Module):
         raise TypeError(f"the block must be a torch.nn.Module, not {type(block).__name__}")
     router_name, router = _find(block, _ROUTERS)
     shared_name, mlp = _find(block, _SHARED_EXPERTS)
-    experts = block._modules.get("experts")
+    experts: Any = block._modules.get("experts")
     if router is None or not _families.uses_interface(experts):
         raise refusal(
             block, "a block has a gate or a router, and experts of transformers' interface"
         )
     gate = MegaGate.from_module(router)
+    if experts._is_expert_parallel or _placement.placement_of(experts):
+        raise refusal(experts, "it is sharded already; pass the whole block and an ep_group")
+    check_plain(block)
     options, parameters = _routed(experts)
     options.update(gate=gate, top_k=gate.top_k)
     children = [router_name, "experts"]
@@ -128,5 +145,13 @@ def identify(block: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
             parameters[SHARED[3]] = _weight_of(block, _SHARED_GATE)
             options["shared_gate"] = True
     check_tensors(block, tuple(k for k in block.state_dict() if k.split(".")[0] in children))
-    _check_sum(block, gate, router_name, None if mlp is None else shared_name)
-    return options, parameters
+    calls = _check_sum(block, gate, router_name, None if mlp is None else shared_name)
+    paths = dict(
+        zip(PARTS, (f"experts.{n}" for n in _families.parameter_names(experts)), strict=False)
+    )
+    paths.update(
+        zip(SHARED, (f"{shared_name}.{name}.weight" for name in _PROJECTIONS), strict=False)
+    )
+    paths[SHARED[3]] = f"{_SHARED_GATE}.weight"
+    names = {"gate": router_name} | {part: paths[part] for part in parameters}
+    return options, parameters, Origin(names, *calls, Source(block, skip=(router_name,)))

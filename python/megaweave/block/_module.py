@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from megaweave import _autograd
-from megaweave._operator import option
+from megaweave._operator import Tensors, option
 from megaweave._workspace import Placement
 from megaweave.block import _sharded
 from megaweave.block._layer import SHARED, Layer, Options
+from megaweave.block._origin import Origin, name_state, read_state
 from megaweave.experts._operands import PARTS
 from megaweave.experts._options import LAYOUTS
 from megaweave.gate import MegaGate
+from megaweave.gate._module import is_one_launch
 
 if TYPE_CHECKING:
     from megaweave._workspace import AnyGroup
 
 
 _PARAMETERS = PARTS + SHARED
+_NO_GATE = (None,) * 5
 
 
 def _members(module: nn.Module, names: tuple[str, ...]) -> list[Any]:
@@ -61,6 +65,8 @@ class MegaMoe(nn.Module):
     shared_intermediate_size: int = option("shared_intermediate_size")
     layout: str = option("layout")
     name: str = option("name")
+
+    _origin: Origin | None = None
 
     def __init__(
         self,
@@ -127,7 +133,7 @@ class MegaMoe(nn.Module):
         """
         from megaweave.block import _adopt
 
-        options, parameters = _adopt.identify(block)
+        options, parameters, origin = _adopt.identify(block)
         with torch.device("meta"):
             layer = cls(ep_group=ep_group, name=name, **options)
         local = layer.local_experts
@@ -136,6 +142,9 @@ class MegaMoe(nn.Module):
                 own = parameter.detach()[local.start : local.stop].clone()
                 parameter = nn.Parameter(own, parameter.requires_grad)
             setattr(layer, part, parameter)
+        layer._origin = origin
+        layer._release_block()
+        layer.register_state_dict_post_hook(name_state)  # type: ignore[no-untyped-call]
         return layer.train(block.training)
 
     @torch.no_grad()
@@ -170,7 +179,35 @@ class MegaMoe(nn.Module):
         elif name in PARTS and hasattr(value, "device_mesh"):
             # This is how fully_shard puts its shard of a parameter in place.
             _sharded.refuse_fsdp(self, name, value.device_mesh.mesh.flatten().tolist())
+        elif self._origin is not None and name in self._origin.children:
+            raise AttributeError(
+                f"{name} belongs to the adopted block, and a MegaMoe would not use it"
+            )
         super().__setattr__(name, value)
+        if name in _PARAMETERS:
+            self._release_block()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        self._release_block()
+        return self
+
+    def _release_block(self) -> None:
+        """An adopted block must not keep parameters alive that the layer has replaced."""
+        if self._origin is not None and not self._origin.shares_parameters(self):
+            self._origin.source = None
+
+    def __getattr__(self, name: str) -> Any:
+        origin = self._origin
+        if origin is not None and name in origin.children:
+            return origin.find(self, name)
+        return super().__getattr__(name)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
+        read_state(self, state, prefix, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *others)
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
         if name == "gate":
@@ -201,14 +238,57 @@ class MegaMoe(nn.Module):
         return self._layer.local_experts
 
     def forward(
-        self, x: Tensor, image_mask: Tensor | None = None, *, output_router_logits: bool = False
+        self,
+        x: Tensor,
+        image_mask: Tensor | None = None,
+        *,
+        output_router_logits: bool = False,
+        **unused: Any,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Returns y, in the shape and dtype of x [..., H]. With `output_router_logits`, it returns
-        y and the gate's logits [T, E] in float32, through which gradients flow too."""
-        layer = self._layer
-        operands = (*self.gate._operands(x, image_mask), *_members(self, _PARAMETERS))
-        y, logits, _, _ = _autograd.call(layer, operands, (*layer.flags, int(self.recompute)))
+        y and the gate's logits [T, E] in float32, through which gradients flow too.
+
+        An adopted layer also takes its block's `unused` arguments, and returns what that did."""
+        origin, gate = self._origin, self._modules["gate"]
+        for name in unused:
+            if origin is None or name not in origin.unused:
+                raise TypeError(f"MegaMoe.forward() got an unexpected keyword argument {name!r}")
+        if origin is None:
+            y, logits, _ = self._run(gate, x, image_mask, False)
+            return (y, logits) if output_router_logits else y
+        if origin.unused and not self.gate.vision_enabled:
+            image_mask = None
+        returns_weights = origin.returns_weights and not output_router_logits
+        if origin.must_run_block(self):
+            y, logits, weights = origin.run_block(self.gate, x, image_mask)
+        else:
+            # The block's own launch takes no gradient for the weights.
+            y, logits, weights = self._run(
+                gate, x, image_mask, returns_weights and torch.is_grad_enabled()
+            )
+        if returns_weights:
+            return y, weights.to(x.dtype)
         return (y, logits) if output_router_logits else y
+
+    def _run(self, gate: Any, x: Tensor, image_mask: Tensor | None, apart: bool) -> Tensors:
+        """y, the logits and the weights. The gate runs in the launch, unless it must be called."""
+        layer = self._layer
+        apart = apart or not is_one_launch(gate) or gate._layer.terms != layer.gate_terms
+        try:
+            if apart:
+                logits, weights, ids = gate(x) if image_mask is None else gate(x, image_mask)
+                operands = (x, *_NO_GATE, *_members(self, _PARAMETERS), weights, ids)
+            else:
+                operands = (*gate._operands(x, image_mask), *_members(self, _PARAMETERS))
+        except Exception as error:
+            layer.refuse_for(error)
+            raise
+        outputs = _autograd.call(layer, operands, (*layer.flags, int(self.recompute)))
+        if apart:
+            return outputs[0], logits, weights
+        if gate._origin is not None:
+            gate._origin.record(outputs[1:])
+        return outputs[:3]
 
     def refuse(self, reason: str) -> None:
         """Stands in for a call that this rank cannot make. The others' calls raise `reason`."""

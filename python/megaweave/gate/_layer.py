@@ -10,6 +10,7 @@ from megaweave import _compiled, _launch, _loader
 from megaweave._operator import Flags, Handle, Operator, Tensors, c_text
 from megaweave._workspace import Placement, Workspace
 from megaweave.gate import _operands
+from megaweave.gate._history import History
 from megaweave.gate._operands import GRADIENT, Binder, new_routing, pack_routing
 from megaweave.gate._options import Options
 
@@ -27,6 +28,8 @@ class Layer(Operator):
     def __init__(self, options: Options, placement: Placement) -> None:
         super().__init__(options, placement)
         self.binder = Binder(options)
+        self.history = History(options)
+        self.terms = options.pack()
         self.flags = (int(options.num_experts), int(options.top_k))
 
     def create(self, workspace: Workspace) -> Handle:
@@ -39,6 +42,7 @@ class Layer(Operator):
         native = self.open()
         copies: list[Tensor] = []
         inputs, tokens = self.binder.inputs(operands, copies)
+        inputs = self.history.settle(inputs, saves, copies)
         routing = self.binder.new_routing(operands[0], tokens)
         status = native.forward(native.address, inputs, _launch.options(), pack_routing(*routing))
         if status:

@@ -20,7 +20,7 @@ NAMES = ("x", "weight", "logit_bias", "bias", "bias_vl", "image_mask")
 PARAMETER, GRADIENT = "Piq", "Pii"
 ABSENT = (0, 0, 0)
 
-_MW_GATE_INPUTS = struct.Struct(f"NqPqi{PARAMETER * 2}3P")
+MW_GATE_INPUTS = struct.Struct(f"NqPqi{PARAMETER * 2}3P")
 # The same without strides, logit_bias and a mask.
 _pack_usual = struct.Struct("NqP8xiPi0q32xP16x").pack
 _MW_GATE_ROUTING = struct.Struct("3P")
@@ -151,7 +151,7 @@ class Binder:
                 ):
                     tokens = x.numel() // self._hidden
                     return _pack_usual(
-                        _MW_GATE_INPUTS.size,
+                        MW_GATE_INPUTS.size,
                         tokens,
                         x.data_ptr(),
                         FLOATS[x.dtype],
@@ -163,8 +163,8 @@ class Binder:
                 pass
         address, dtype, stride = self._tokens(x, kept)
         tokens = x.numel() // self._hidden
-        packed = _MW_GATE_INPUTS.pack(
-            _MW_GATE_INPUTS.size,
+        packed = MW_GATE_INPUTS.pack(
+            MW_GATE_INPUTS.size,
             tokens,
             address,
             stride,

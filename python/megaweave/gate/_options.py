@@ -9,8 +9,10 @@ from megaweave._checks import check_size
 SCORINGS = ("sqrtsoftplus", "softmax", "sigmoid")
 GROUP_SCORES = ("top2", "max")
 
-_MW_GATE_OPTIONS = struct.Struct("N5q3ifP")
+_MW_GATE_OPTIONS = struct.Struct("N5q3ifPd")
 _ALWAYS, _NEVER = 1, 2
+# It changes no sum of float32 scores but zero.
+_LEAST_EPS = 1e-100
 
 
 def _index(name: str, value: str, choices: tuple[str, ...]) -> int:
@@ -32,6 +34,7 @@ class Options:
     top_groups: int
     group_score: str
     name: str = dataclasses.field(default="", compare=False)
+    normalize_eps: float = 1e-20
 
     def pack(self, name_address: int = 0) -> bytes:
         """An mw_gate_options. The library checks what this does not."""
@@ -40,6 +43,11 @@ class Options:
             raise TypeError(f"routed_scaling_factor must be a number, not {type(factor).__name__}")
         if not 1e-37 < abs(factor) < 1e38:
             raise ValueError(f"routed_scaling_factor is {factor}; it must be finite, and not zero")
+        eps = self.normalize_eps
+        if not isinstance(eps, numbers.Real):
+            raise TypeError(f"normalize_eps must be a number, not {type(eps).__name__}")
+        if not 0 <= float(eps) <= 1:
+            raise ValueError(f"normalize_eps is {eps}; it must be from 0 to 1")
         sizes = ("hidden_size", "num_experts", "top_k", "num_groups", "top_groups")
         return _MW_GATE_OPTIONS.pack(
             _MW_GATE_OPTIONS.size,
@@ -49,4 +57,5 @@ class Options:
             _ALWAYS if self.normalize else _NEVER,
             factor,
             name_address,
+            max(eps, _LEAST_EPS),
         )

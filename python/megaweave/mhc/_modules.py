@@ -12,6 +12,7 @@ from torch.nn import Module, Parameter
 from megaweave import _autograd
 from megaweave._checks import check_tensor
 from megaweave._operator import Tensors, option
+from megaweave._sources import Source, check_plain
 from megaweave._workspace import Placement
 from megaweave.mhc._boundary import FLOATS, Boundary, Options
 
@@ -27,11 +28,12 @@ def _label(name: str | None) -> str:
     return f"mhc {next(_numbers)}" if name is None else str(name)
 
 
-def _require_class(role: str, module: object, name: str) -> None:
+def _require_class(role: str, module: Any, name: str) -> None:
     """By name, so that transformers need not be imported. A subclass might compute otherwise."""
     owners = [kind.__name__ for kind in type(module).__mro__ if "forward" in vars(kind)]
     if owners[:1] != [name]:
         raise TypeError(f"{role} must be a {name}, not {type(module).__name__}")
+    check_plain(module)
 
 
 def _float32(name: str, tensor: Tensor) -> Tensor:
@@ -50,6 +52,7 @@ class _Base(Module):
     alpha: Parameter
     bias: Parameter
     norm_weight: Parameter | None
+    _sources: tuple[Source, ...] = ()
 
     def __init__(
         self, options: Options, norm: bool, device: Device, dtype: torch.dtype | None
@@ -78,6 +81,7 @@ class _Base(Module):
         )
 
     def _adopt(self: _Kind, source: Any, parameters: Tensors, norm: Any) -> _Kind:
+        _require_class("input_norm", source.input_norm, "DeepseekV4UnweightedRMSNorm")
         self.phi, self.alpha, self.bias = parameters
         if norm is not None:
             _require_class("norm", norm, "DeepseekV4RMSNorm")
@@ -87,9 +91,17 @@ class _Base(Module):
                     f"one of {self.norm_eps}; a boundary has the same for both"
                 )
             self.norm_weight = norm.weight
+        self._sources = tuple(Source(each) for each in (source, norm) if each is not None)
         return self.train(source.training)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is no longer tied to the modules that were adopted."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_sources": ()}
+
     def _cross(self, block_output: Tensor, residual: Any, pre: Any, post: Any, mix: Any) -> Tensors:
+        for source in self._sources:
+            source.check_plain()
         check_tensor("block_output", block_output, FLOATS)
         state: Tensors = (None,) * 4
         if not (residual is None and pre is None and post is None and mix is None):

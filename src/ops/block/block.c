@@ -31,6 +31,7 @@ typedef struct arguments {
     mw_moe_arguments routed;
     mw_shared_arguments shared;
     unsigned flags, accumulating; /* For the dense stages. */
+    bool is_routing_given;
 } arguments;
 
 mw_status mw_block_plan(const mw_block_options *options, int rank, int ranks, int backward,
@@ -119,6 +120,8 @@ static mw_status bind_inputs(const mw_block_pass *pass, const mw_gate_inputs *in
     mw_block_experts experts;
     MW_TRY(mw_struct_read("mw_block_experts", given, sizeof experts, &experts));
     MW_TRY(mw_gate_bind_inputs(&pass->gate, inputs, routing, &a->gate));
+    a->is_routing_given = experts.routing_given;
+    a->flags = experts.routing_given ? 0 : GATE_CHOOSES;
     const mw_view *x = &a->gate.by_port[GATE_X].view;
     mw_moe_inputs routed = {.tokens = x->rows,
                             .x = x->data,
@@ -162,6 +165,12 @@ static mw_status bind_gradients(const mw_block_pass *pass, const mw_block_gradie
         return mw_fail(MW_ERROR_ARGUMENT, "wanted is %u, which has unknown bits", g.wanted);
     mw_gate_gradients gate = {0, g.wanted & GATE_BITS, g.x, g.gate_weight, g.logit_bias};
     MW_TRY(mw_gate_bind_gradients(&pass->gate, &gate, &a->gate));
+    if (g.routing_weights && !a->is_routing_given)
+        return mw_fail(MW_ERROR_ARGUMENT, "routing_weights has a gradient only with routing_given");
+    if (!g.routing_weights && a->is_routing_given && gate.wanted && a->gate.tokens)
+        return mw_fail(MW_ERROR_ARGUMENT, "with routing_given, the gradients of x and of the gate "
+                                          "need that of routing_weights, which is null");
+    mw_gate_bind_tokens(&pass->gate, GATE_GIVEN_GRADIENT, g.routing_weights, MW_FLOAT32, &a->gate);
     mw_moe_gradients routed = {.wanted = (g.wanted & EXPERT_BITS) / MW_BLOCK_WANT_GATE_UP *
                                          MW_MOE_WANT_GATE_UP,
                                .gate_up = g.gate_up,
@@ -170,11 +179,13 @@ static mw_status bind_gradients(const mw_block_pass *pass, const mw_block_gradie
                                .down_bias = g.down_bias};
     MW_TRY(mw_moe_bind_gradients(&pass->routed, &routed, &a->routed));
     /* These two go to the gate, through the workspace. */
-    a->routed.settings.wanted |= (g.wanted & MW_BLOCK_WANT_X ? MW_MOE_WANT_X : 0) |
-                                 (gate.wanted ? MW_MOE_WANT_ROUTING_WEIGHTS : 0);
+    a->routed.settings.wanted |=
+        (g.wanted & MW_BLOCK_WANT_X ? MW_MOE_WANT_X : 0) |
+        (gate.wanted || g.routing_weights ? MW_MOE_WANT_ROUTING_WEIGHTS : 0);
     if (g.wanted & MW_BLOCK_WANT_X)
         mw_moe_bind_tokens(&pass->routed, MOE_SUM, NULL, MW_FLOAT32, &a->routed);
-    a->flags = mw_shared_flags(g.wanted, a->shared.saved.view.data);
+    a->flags = mw_shared_flags(g.wanted, a->shared.saved.view.data) |
+               (g.routing_weights ? GATE_WANT_GIVEN : 0);
     a->accumulating = a->gate.accumulating;
     return mw_shared_bind_gradients(&pass->shared, &g, &a->accumulating, &a->shared);
 }

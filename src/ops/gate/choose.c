@@ -132,8 +132,35 @@ static float find_threshold(const mw_gate_shape *shape, const arrays *a)
     return mw_lanes_largest(threshold);
 }
 
+static bool has_ties(const mw_gate_shape *shape, const arrays *a, int64_t count)
+{
+    float last = a->keys[index_of(a->best[shape->top_k - 1])];
+    int64_t ties = -1;
+    for (int64_t i = 0; i < count; i++)
+        ties += a->keys[a->passed[i]] == last;
+    for (int64_t k = 1; k < shape->top_k; k++)
+        ties += a->best[k] >> 32 == a->best[k - 1] >> 32;
+    return ties > 0;
+}
+
+/* Scores that saturate, underflow or vanish beside a bias are equal where their logits are not. So
+ * each run of equal keys among the best is filled anew, by logit. */
+static void break_ties(const mw_gate_shape *shape, const arrays *a, int64_t count,
+                       const float *logits)
+{
+    for (int64_t first = 0, end = 0; first < shape->top_k; first = end) {
+        float key = a->keys[index_of(a->best[first])];
+        while (end < shape->top_k && a->keys[index_of(a->best[end])] == key)
+            a->best[end++] = 0;
+        for (int64_t i = 0; i < count; i++)
+            if (a->keys[a->passed[i]] == key)
+                offer(a->best + first, end - first,
+                      candidate_of(logits[a->passed[i]], a->passed[i]));
+    }
+}
+
 /* Sifting first has no branch that depends on the keys, which ranking them all would mispredict. */
-static void choose_experts(const mw_gate_shape *shape, const arrays *a)
+static void choose_experts(const mw_gate_shape *shape, const arrays *a, const float *logits)
 {
     int64_t size = shape->experts / shape->groups;
     if (shape->groups > 1)
@@ -151,6 +178,8 @@ static void choose_experts(const mw_gate_shape *shape, const arrays *a)
     memset(a->best, 0, (size_t)shape->top_k * sizeof *a->best);
     for (int64_t i = 0; i < count; i++)
         offer(a->best, shape->top_k, candidate_of(a->keys[a->passed[i]], a->passed[i]));
+    if (has_ties(shape, a, count))
+        break_ties(shape, a, count, logits);
 }
 
 static mw_status choose(const mw_task *task)
@@ -167,13 +196,13 @@ static mw_status choose(const mw_task *task)
     for (int64_t t = 0; t < logits.rows; t++, weights += shape->top_k, ids += shape->top_k) {
         mw_gate_score(shape, mw_view_row(&logits, t), scores);
         make_keys(shape, mask && mask[t] ? bias_vl : bias, &a);
-        choose_experts(shape, &a);
+        choose_experts(shape, &a, mw_view_row(&logits, t));
         double sum = 0;
         for (int64_t k = 0; k < shape->top_k; k++) {
             ids[k] = index_of(a.best[k]);
             sum += scores[ids[k]];
         }
-        double factor = shape->scaling / (shape->normalizes ? sum + GATE_EPSILON : 1);
+        double factor = shape->scaling / (shape->normalizes ? sum + shape->epsilon : 1);
         for (int64_t k = 0; k < shape->top_k; k++)
             weights[k] = (float)(scores[ids[k]] * factor);
     }

@@ -82,14 +82,14 @@ void mw_gate_destroy(mw_gate *gate)
 }
 
 static mw_status run(const mw_gate *gate, const pass *p, mw_gate_arguments *arguments,
-                     const mw_launch_options *given, unsigned wanted)
+                     const mw_launch_options *given, unsigned flags)
 {
     mw_launch_options options;
     mw_dense_cuts cuts;
     MW_TRY(mw_struct_read("mw_launch_options", given, sizeof options, &options));
     options.size = sizeof options;
     int workers = options.workers > 0 ? options.workers : gate->default_workers;
-    int64_t tiles = mw_dense_cut_all(&p->dense, arguments->tokens, workers, wanted,
+    int64_t tiles = mw_dense_cut_all(&p->dense, arguments->tokens, workers, flags,
                                      arguments->accumulating, &cuts);
     /* Waking other threads would take longer than such a launch. */
     if (tiles <= 1 && options.workers >= 0)
@@ -108,7 +108,7 @@ mw_status mw_gate_forward(mw_gate *gate, const mw_gate_inputs *inputs,
         return mw_fail(MW_ERROR_ARGUMENT, "the gate is null");
     mw_gate_arguments arguments = {0};
     MW_TRY(mw_gate_bind_inputs(&gate->forward.layer, inputs, routing, &arguments));
-    return run(gate, &gate->forward, &arguments, options, 0);
+    return run(gate, &gate->forward, &arguments, options, GATE_CHOOSES);
 }
 
 mw_status mw_gate_backward(mw_gate *gate, const mw_gate_inputs *inputs,

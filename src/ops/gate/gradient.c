@@ -1,5 +1,5 @@
 /* From the gradients of a token's weights to those of its logits. The few chosen terms are kept in
- * float64, where they neither cancel nor overflow beside a sum of 1e-20. */
+ * float64, where they neither cancel nor overflow beside a tiny sum. */
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -29,7 +29,7 @@ static void add_chain(const mw_gate_shape *shape, const float *logits, const int
         sum += scores[ids[k]];
         weighted += (double)dweights[k] * scores[ids[k]];
     }
-    double divisor = shape->normalizes ? sum + GATE_EPSILON : 1;
+    double divisor = shape->normalizes ? sum + shape->epsilon : 1;
     double mean = shape->normalizes ? weighted / divisor : 0;
     double factor = shape->scaling / divisor;
     for (int64_t k = 0; k < shape->top_k; k++)
@@ -37,7 +37,7 @@ static void add_chain(const mw_gate_shape *shape, const float *logits, const int
                                  slope(shape->scoring, logits[ids[k]], scores[ids[k]]));
     if (shape->scoring != MW_SCORING_SOFTMAX)
         return;
-    float share = (float)(factor * (shape->normalizes ? mean * GATE_EPSILON : weighted));
+    float share = (float)(factor * (shape->normalizes ? mean * shape->epsilon : weighted));
     for (int64_t e = 0; e < shape->experts; e++)
         total[e] -= share * scores[e];
 }
@@ -67,6 +67,11 @@ static mw_status back_choose(const mw_task *task)
         memcpy(total.data, dlogits.data, bytes);
     else
         memset(total.data, 0, bytes);
+    void *given = mw_task_operand(task, BACK_GIVEN).data;
+    if (given) {
+        memcpy(given, dweights.data, (size_t)(total.rows * shape->top_k) * sizeof(float));
+        return MW_OK;
+    }
     for (int64_t t = 0; t < total.rows && dweights.data; t++) {
         const int64_t *chosen = ids + t * shape->top_k;
         MW_TRY(check_ids(shape, chosen, first + t));

@@ -28,6 +28,10 @@ static void add_backward_tensors(const mw_dense_builder *b, bool is_inner, mw_ga
         mw_dense_tensor(b, "dweights",
                         mw_dense_by_token(x, is_inner ? MW_ROLE_SCRATCH : MW_ROLE_INPUT, MW_FLOAT32,
                                           shape->top_k, !is_inner));
+    if (is_inner)
+        tensors[GATE_GIVEN_GRADIENT] =
+            mw_dense_tensor(b, "given weights gradient",
+                            mw_dense_by_token(x, MW_ROLE_OUTPUT, MW_FLOAT32, shape->top_k, true));
     tensors[GATE_X_GRADIENT] = mw_dense_tensor(
         b, "x gradient", mw_dense_by_token(x, MW_ROLE_OUTPUT, MW_ANY_DTYPE, shape->hidden, true));
     tensors[GATE_WEIGHT_GRADIENT] =
@@ -70,7 +74,7 @@ void mw_gate_add_forward(const mw_dense_builder *b, const mw_gate_layer *layer)
     mw_dense_stage choose = {
         .name = "choose",
         .type = &mw_gate_task_choose,
-        .extent = {.columns = layer->shape.experts, .depth = EXPERT_WORK},
+        .extent = {.columns = layer->shape.experts, .depth = EXPERT_WORK, .when = GATE_CHOOSES},
         .operands = {[CHOOSE_WEIGHTS] = mw_dense_tokens(tensors[GATE_WEIGHTS], MW_WRITE),
                      [CHOOSE_IDS] = mw_dense_tokens(tensors[GATE_IDS], MW_WRITE),
                      [CHOOSE_LOGITS] = mw_dense_tokens(tensors[GATE_LOGITS], MW_READ),
@@ -95,7 +99,8 @@ void mw_gate_add_backward(const mw_dense_builder *b, const mw_gate_layer *layer,
         .type = &mw_gate_task_back_choose,
         .extent = {.columns = experts,
                    .depth = EXPERT_WORK,
-                   .when = MW_GATE_WANT_X | MW_GATE_WANT_WEIGHT | MW_GATE_WANT_LOGIT_BIAS},
+                   .when = MW_GATE_WANT_X | MW_GATE_WANT_WEIGHT | MW_GATE_WANT_LOGIT_BIAS |
+                           GATE_WANT_GIVEN},
         .operands = {[BACK_TOTAL] = mw_dense_tokens(total, MW_WRITE),
                      [BACK_LOGITS] = mw_dense_tokens(tensors[GATE_LOGITS], MW_READ),
                      [BACK_IDS] = mw_dense_tokens(tensors[GATE_IDS], MW_READ),
@@ -104,6 +109,8 @@ void mw_gate_add_backward(const mw_dense_builder *b, const mw_gate_layer *layer,
         .constants = &layer->shape,
         .constants_bytes = sizeof layer->shape,
         .scratch_bytes = mw_gate_padded(&layer->shape) * (int64_t)sizeof(float)};
+    if (tensors[GATE_GIVEN_GRADIENT])
+        back.operands[BACK_GIVEN] = mw_dense_tokens(tensors[GATE_GIVEN_GRADIENT], MW_WRITE);
     mw_dense_add(b, &back);
     mw_dense_add_product(b, "back logits",
                          (mw_dense_product){tensors[GATE_X_GRADIENT], total, tensors[GATE_WEIGHT],

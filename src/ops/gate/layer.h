@@ -16,11 +16,18 @@ typedef enum mw_gate_port {
     GATE_IDS,
     GATE_DLOGITS,
     GATE_DWEIGHTS,
+    GATE_GIVEN_GRADIENT, /* Where a block's caller gave the weights, it gets their gradient. */
     GATE_X_GRADIENT,
     GATE_WEIGHT_GRADIENT,
     GATE_LOGIT_BIAS_GRADIENT,
     GATE_PORTS
 } mw_gate_port;
+
+/* A call's flags, beside the MW_GATE_WANT_ bits and a block's own. */
+enum {
+    GATE_CHOOSES = 1 << 28,
+    GATE_WANT_GIVEN = 1 << 29
+};
 
 /* The options, with their defaults filled in. */
 typedef struct mw_gate_shape {
@@ -30,6 +37,7 @@ typedef struct mw_gate_shape {
     mw_scoring scoring;
     int32_t normalizes;
     float scaling;
+    double epsilon;
 } mw_gate_shape;
 
 typedef struct mw_gate_layer {

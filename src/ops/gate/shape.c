@@ -37,6 +37,9 @@ mw_status mw_gate_read_shape(const mw_gate_options *options, mw_gate_shape *shap
     MW_TRY(mw_check_range("normalize", (int)options->normalize, 0, MW_NORMALIZE_NEVER));
     if (!isfinite(options->scaling))
         return mw_fail(MW_ERROR_ARGUMENT, "scaling is %g; it must be finite", options->scaling);
+    if (options->epsilon != 0 && !(options->epsilon >= 1e-100 && options->epsilon <= 1))
+        return mw_fail(MW_ERROR_ARGUMENT, "epsilon is %g; it must be from 1e-100 to 1",
+                       options->epsilon);
     *shape = (mw_gate_shape){
         .hidden = options->hidden_size,
         .experts = options->experts,
@@ -45,6 +48,7 @@ mw_status mw_gate_read_shape(const mw_gate_options *options, mw_gate_shape *shap
         .normalizes = options->normalize == MW_NORMALIZE_ALWAYS ||
                       (options->normalize == MW_NORMALIZE_SEVERAL && options->top_k > 1),
         .scaling = options->scaling != 0 ? options->scaling : 1,
+        .epsilon = options->epsilon != 0 ? options->epsilon : 1e-20,
     };
     return read_groups(options, shape);
 }
@@ -52,7 +56,10 @@ mw_status mw_gate_read_shape(const mw_gate_options *options, mw_gate_shape *shap
 void mw_gate_write_terms(const mw_gate_shape *shape, char *terms, size_t bytes)
 {
     static const char *const scorings[] = {"sqrtsoftplus", "softmax", "sigmoid"};
+    char divisor[32] = "";
+    if (shape->normalizes)
+        snprintf(divisor, sizeof divisor, " / (sum + %.9g)", shape->epsilon);
     snprintf(terms, bytes, "gate %s%s * %.9g\ngroups %" PRId64 " of %" PRId64 " by %s\n",
-             scorings[shape->scoring], shape->normalizes ? " / sum" : "", shape->scaling,
-             shape->top_groups, shape->groups, shape->group_score == MW_GROUP_MAX ? "max" : "top2");
+             scorings[shape->scoring], divisor, shape->scaling, shape->top_groups, shape->groups,
+             shape->group_score == MW_GROUP_MAX ? "max" : "top2");
 }

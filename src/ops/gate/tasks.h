@@ -5,9 +5,6 @@
 #include "ops/gate/lanes.h"
 #include "ops/gate/layer.h"
 
-/* What normalising adds to the sum of a token's chosen scores. */
-#define GATE_EPSILON 1e-20
-
 /* Floats in a row of scratch that has one for each expert. */
 static inline int64_t mw_gate_padded(const mw_gate_shape *shape)
 {
@@ -35,7 +32,8 @@ enum {
     BACK_LOGITS,
     BACK_IDS,
     BACK_DLOGITS,
-    BACK_DWEIGHTS
+    BACK_DWEIGHTS,
+    BACK_GIVEN
 };
 extern const mw_task_type mw_gate_task_back_choose;
 

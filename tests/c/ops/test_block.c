@@ -367,6 +367,39 @@ static void test_reserved_passes_find_room(void **state)
     ranks_run((test_ranks){.ranks = 2}, run_reserved);
 }
 
+/* Given the gate's own choice, the block returns the weights' gradient in place of passing it on.
+ * y is linear in the weights, so that gradient gives the change in the loss exactly. */
+static void run_given(test_rank *self)
+{
+    problem *p = open_problem(self, 9);
+    mw_block_gradients g = {sizeof g, .routing_weights = p->dweights};
+    assert_ok(forward(p, NULL));
+    assert_fails(mw_block_backward(p->block, &p->gate_inputs, &p->experts, &p->routing, NULL,
+                                   p->dy.data, NULL, &p->launch, &g),
+                 MW_ERROR_ARGUMENT, "only with routing_given");
+    p->experts.routing_given = 1;
+    assert_ok(forward(p, NULL));
+    loss_of(p, true, true);
+    assert_fails(backward(p, NULL, ALL, 0), MW_ERROR_ARGUMENT, "routing_weights, which is null");
+    assert_ok(mw_block_backward(p->block, &p->gate_inputs, &p->experts, &p->routing, NULL,
+                                p->dy.data, NULL, &p->launch, &g));
+    double change = 0;
+    for (int sign = -1; sign <= 1; sign += 2) {
+        assert_ok(forward(p, NULL));
+        for (int64_t h = 3 * H; h < 4 * H; h++)
+            change += sign * tensor_get(&p->y, h) * tensor_get(&p->dy, h);
+        p->weights[3 * K + 1] += 1;
+    }
+    assert_true(fabs(change) > 1e-3 && fabs(change - p->dweights[3 * K + 1]) < 1e-5);
+    close_problem(p);
+}
+
+static void test_a_given_routing(void **state)
+{
+    (void)state;
+    ranks_run((test_ranks){.ranks = 1, .no_group = true}, run_given);
+}
+
 /* Sets a field for one call. */
 #define assert_refuses(field, value, ...)                                                          \
     do {                                                                                           \
@@ -430,6 +463,7 @@ int main(void)
         cmocka_unit_test(test_values),
         cmocka_unit_test(test_gradients_are_added_once_on_several_ranks),
         cmocka_unit_test(test_reserved_passes_find_room),
+        cmocka_unit_test(test_a_given_routing),
         cmocka_unit_test(test_refusals),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

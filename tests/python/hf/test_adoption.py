@@ -78,7 +78,7 @@ def test_routers_and_blocks(family, changes):
     y = block(x)
     # With one choice that is normalised, the router's gradient is rounding alone.
     inputs = [x, *(p for p in block.parameters() if gate.top_k > 1 or p is not router.weight)]
-    compare([layer(x)], [y[0] if family == "gpt_oss" else y], inputs)
+    compare(*([each[0] if family == "gpt_oss" else each] for each in (layer(x), y)), inputs)
 
 
 def test_the_selection_bias_is_shared_and_dtypes_and_devices_are_kept():
@@ -142,9 +142,8 @@ def adopt_on_ranks(rank, size, folder):
     own = model.state_dict()
     whole = MegaMoe.from_module(block).state_dict(prefix="model.layers.0.mlp.")
     with tempfile.TemporaryDirectory() as elsewhere:
-        for options in ({}, {"state_dict": dict(own)}):
-            with pytest.warns(RuntimeWarning, match="rank 0's part of model.layers.0.mlp.gate_up"):
-                model.save_pretrained(elsewhere, **options)
+        with pytest.warns(RuntimeWarning, match="rank 0's part of model.layers.0.mlp.gate_up"):
+            model.save_pretrained(elsewhere)
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
             model.save_pretrained(elsewhere, state_dict=own | whole)

@@ -89,3 +89,18 @@ def test_other_modules_are_refused_by_name():
         MegaMhc.from_module(stock, torch.nn.LayerNorm(48))
     with pytest.raises(ValueError, match="norm has an epsilon of 0.5"):
         MegaMhc.from_module(stock, v4.DeepseekV4RMSNorm(48, 0.5))
+
+
+@pytest.mark.parametrize("path", ["", "input_norm", "norm"])
+def test_hooks_and_later_changes_are_refused_by_name(path):
+    stock, norm = v4.DeepseekV4HyperConnection(config()), v4.DeepseekV4RMSNorm(48)
+    norm.variance_epsilon = stock.input_norm.variance_epsilon
+    boundary, x = MegaMhc.from_module(stock, norm), torch.ones(1, 48)
+    part, owner = (norm, norm) if path == "norm" else (stock.get_submodule(path), stock)
+    with part.register_forward_pre_hook(lambda *_: None):
+        for refused in (lambda: MegaMhc.from_module(stock, norm), lambda: boundary(x)):
+            with pytest.raises(ValueError, match=f"{type(owner).__name__}: .* a hook"):
+                refused()
+    stock.hc_sinkhorn_iters += 1
+    with pytest.raises(ValueError, match="hc_sinkhorn_iters has changed"):
+        boundary(x)
