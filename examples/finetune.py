@@ -20,10 +20,12 @@ from typing import Any
 import common
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
 import megaweave.hf
+from megaweave import ExpertShard
 
 # The options that a resumed run must share with the run that it continues.
 FIXED = ("batch_size", "sequence_length", "learning_rate", "max_norm", "only", "dtype", "seed")
@@ -76,6 +78,11 @@ def draw(sequences: torch.Tensor, first: int, count: int, seed: int) -> torch.Te
     return torch.stack(rows)
 
 
+def own(tensor: torch.Tensor) -> torch.Tensor:
+    """What this rank holds of it."""
+    return tensor.to_local().detach() if isinstance(tensor, ExpertShard) else tensor
+
+
 class Checkpoints:
     """Folders OUTPUT/step-N, of which the link OUTPUT/latest names the newest complete one."""
 
@@ -99,12 +106,22 @@ class Checkpoints:
                 )
         return int(state["step"])
 
+    def load_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        state = torch.load(self.latest / self.optimizer_file)
+        # The file's name says whose experts it holds.
+        for index, parameter in enumerate(optimizer.param_groups[0]["params"]):
+            if isinstance(parameter, ExpertShard):
+                for key, value in state["state"].get(index, {}).items():
+                    if value.dim():
+                        state["state"][index][key] = parameter.with_local(value)
+        optimizer.load_state_dict(state)
+
     def save(self, step: int, model: Any, tokenizer: Any, optimizer: torch.optim.Optimizer) -> None:
         folder = self.output / f"step-{step}"
         folder.mkdir(exist_ok=True)
         # Given a path, torch.save reports a full disk without saying so.
         with (folder / self.optimizer_file).open("wb") as file:
-            torch.save(optimizer.state_dict(), file)
+            torch.save(tree_map_only(ExpertShard, own, optimizer.state_dict()), file)
         # This waits for all ranks, so their files are complete when it returns.
         model.save_pretrained(folder)
         if self.rank == 0:
@@ -150,7 +167,7 @@ def finetune(options: argparse.Namespace, group: dist.ProcessGroup | None) -> No
     model = megaweave.hf.load_sharded(source, group, dtype=options.dtype).train()
     # Weights may still lie in the mapped file, whose alignment can change how BLAS rounds.
     for parameter in model.parameters():
-        if parameter.data_ptr() % 64:
+        if own(parameter).data_ptr() % 64:
             parameter.data = parameter.data.clone()
     parameters = choose_parameters(model, options.only)
     # Some families have parameters that text never reaches. Looking for them also keeps DDP from
@@ -160,9 +177,9 @@ def finetune(options: argparse.Namespace, group: dist.ProcessGroup | None) -> No
     )
     optimizer = torch.optim.AdamW(parameters, lr=options.learning_rate, weight_decay=0, fused=True)
     if done:
-        optimizer.load_state_dict(torch.load(checkpoints.latest / checkpoints.optimizer_file))
+        checkpoints.load_optimizer(optimizer)
     if rank == 0:
-        size = sum(p.nbytes for p in model.parameters()) + 3 * sum(p.nbytes for p in parameters)
+        size = sum(own(p).nbytes * (4 if p.requires_grad else 1) for p in model.parameters())
         print(
             f"{len(sequences)} sequences of {sequences.shape[1]} tokens; weights, gradients and "
             f"AdamW take {size / 1e9:.1f} GB a rank; starting at step {done + 1}",
@@ -176,7 +193,7 @@ def finetune(options: argparse.Namespace, group: dist.ProcessGroup | None) -> No
             torch.manual_seed(hash((options.seed, step, rank)))
             loss = parallel(input_ids=batch, labels=batch, use_cache=False).loss
             loss.backward()
-            norm = megaweave.hf.clip_grad_norm_(parameters, options.max_norm)
+            norm = torch.nn.utils.clip_grad_norm_(parameters, options.max_norm)
             if not norm.isfinite():
                 raise ValueError(f"the gradient of step {step} is {norm}: lower --learning-rate")
             optimizer.step()

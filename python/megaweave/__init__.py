@@ -14,9 +14,11 @@ if TYPE_CHECKING:
     from megaweave.gate import MegaGate as MegaGate
     from megaweave.mhc import MegaMhc as MegaMhc
     from megaweave.mhc import MegaMhcHead as MegaMhcHead
+    from megaweave.sharding import ExpertShard as ExpertShard
 
 _EXPORTS = {
     "Error": "megaweave._errors",
+    "ExpertShard": "megaweave.sharding",
     "MegaGate": "megaweave.gate",
     "MegaMhc": "megaweave.mhc",
     "MegaMhcHead": "megaweave.mhc",

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from megaweave import _compiled, _plain
 from megaweave._errors import Error
 from megaweave._operator import Flags, Operator, Tensors
+from megaweave.sharding._tensor import to_local
 
 
 class _Final(torch.autograd.Function):
@@ -32,15 +33,16 @@ class _Launch(torch.autograd.Function):
         operator, flags, _ = ctx.settings = settings
         outputs, ticket = operator.forward(operands, flags, True)
         ctx.set_materialize_grads(False)
-        kept = [outputs[i] for i in operator.kept]
-        ctx.save_for_backward(ticket, *kept, *operator.saved_operands(operands))
+        saved = (ticket, *[outputs[i] for i in operator.kept], *operator.saved_operands(operands))
+        ctx.forms = _plain.forms(saved)
+        ctx.save_for_backward(*saved)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         operator, flags, backward = ctx.settings
         try:
-            saved = ctx.saved_tensors
+            saved = _plain.restore(operator.title, ctx.saved_tensors, ctx.forms)
         except Error:
             # A recomputation under checkpointing failed, and all ranks know.
             raise
@@ -67,12 +69,22 @@ def _requires_grad(operands: Tensors) -> bool:
     return any(getattr(operand, "requires_grad", False) for operand in operands)
 
 
+def local_operands(operator: Operator, operands: Tensors) -> Tensors:
+    try:
+        return [to_local(each, operator.placement) for each in operands]
+    except ValueError as error:
+        operator.refuse_for(error)
+        raise
+
+
 def call(operator: Operator, operands: Tensors, flags: Flags) -> Tensors:
     """Returns the outputs."""
     saves = torch.is_grad_enabled() and _requires_grad(operands)
     if torch.compiler.is_compiling():
+        operands = local_operands(operator, operands)
         return _compiled.run(operator, operator.key, operands, flags, saves)[:-1]
     if not _plain.are_plain(operands):
+        operands = local_operands(operator, operands)
         if _plain.are_traced(operands):
             return _compiled.run(operator, operator.new_key(), operands, flags, saves)[:-1]
         operands = operator.settle(operands)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaweave import _saved
+from megaweave import _plain, _saved
 from megaweave._operator import Flags, Operator, Tensors, find
 
 Optionals = list[Tensor | None]
@@ -53,6 +53,10 @@ def _backward(
 ) -> list[Tensor]:
     """Returns the wanted gradients only."""
     operator = find(key)
+    if kept:
+        outputs = operator.fake_outputs([operands[0].to("meta"), *operands[1:]], flags)  # type: ignore[union-attr]
+        wanted_forms = _plain.forms([outputs[i] for i in operator.kept])
+        kept = list(_plain.restore(operator.title, kept, wanted_forms))
     found = operator.backward(operator.settle(operands), flags, kept, ticket, gradients, wanted)
     return [gradient for gradient in found if gradient is not None]
 

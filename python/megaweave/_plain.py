@@ -26,7 +26,7 @@ def are_plain(tensors: Sequence[Any]) -> bool:
                 return False
     except RuntimeError:
         return False
-    return not is_in_torch_dispatch_mode()
+    return not (is_in_torch_dispatch_mode() or torch._C._is_tracing())
 
 
 def are_traced(tensors: Sequence[Any]) -> bool:
@@ -34,7 +34,8 @@ def are_traced(tensors: Sequence[Any]) -> bool:
     if not all(each is None or isinstance(each, Tensor) for each in tensors):
         return False
     return (
-        any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
+        torch._C._is_tracing()
+        or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
         or torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
         or any(
             isinstance(each, FakeTensor) or torch._is_functional_tensor(each)
@@ -82,3 +83,21 @@ def settle(names: Iterable[str], tensors: Sequence[Any]) -> Sequence[Any]:
     if are_plain(tensors):
         return tensors
     return [_settle(name, each) for name, each in zip(names, tensors, strict=False)]
+
+
+def forms(tensors: Sequence[Any]) -> list[Any]:
+    return [each if each is None else (each.dtype, each.shape) for each in tensors]
+
+
+def restore(title: str, saved: Sequence[Any], wanted: list[Any]) -> Sequence[Any]:
+    """Saved tensors in the `forms` that they had. A hook may hand back anything."""
+    found = forms(saved)
+    if found == wanted:
+        return saved
+    for now, before in zip(found, wanted, strict=True):
+        if before and now[1] != before[1]:
+            raise RuntimeError(
+                f"{title} saved a tensor of shape {list(before[1])} for its backward pass, and got "
+                f"one of shape {list(now[1])} back"
+            )
+    return [form and each.to(form[0]) for each, form in zip(saved, wanted, strict=True)]

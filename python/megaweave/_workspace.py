@@ -45,6 +45,7 @@ class Workspace:
         self.is_open = True
         self._is_plain = group is None and device is None
         self.gpus: dict[int, Workspace] = {}
+        self.group = group if isinstance(group, Group) else None
         self._group = group.handle if isinstance(group, Group) else group
         library, address = _loader.library(), ctypes.c_void_p(self._group)
         place = ctypes.byref(self.handle)

@@ -19,6 +19,9 @@ from megaweave.experts._operands import PARTS
 from megaweave.experts._options import LAYOUTS
 from megaweave.gate import MegaGate
 from megaweave.gate._module import is_one_launch
+from megaweave.sharding._modules import label_module
+from megaweave.sharding._tensor import to_local
+from megaweave.sharding._wrappers import averaged
 
 if TYPE_CHECKING:
     from megaweave._workspace import AnyGroup
@@ -117,9 +120,7 @@ class MegaMoe(nn.Module):
         shapes[2:] = shapes[2:] if expert_bias else (None, None)
         for part, shape in zip(_PARAMETERS, shapes + options.shared_shapes(), strict=True):
             self.register_parameter(part, shape and nn.Parameter(torch.empty(shape, dtype=dtype)))
-        self.register_state_dict_post_hook(_sharded.label_state)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(_sharded.select_state)  # type: ignore[no-untyped-call]
-        _sharded.track(self)
         self.reset_parameters()
 
     @classmethod
@@ -138,7 +139,7 @@ class MegaMoe(nn.Module):
             layer = cls(ep_group=ep_group, name=name, **options)
         local = layer.local_experts
         for part, parameter in parameters.items():
-            if part in PARTS and len(local) < layer.num_experts:
+            if part in PARTS and layer._layer.placement.size > 1:
                 own = parameter.detach()[local.start : local.stop].clone()
                 parameter = nn.Parameter(own, parameter.requires_grad)
             setattr(layer, part, parameter)
@@ -151,7 +152,8 @@ class MegaMoe(nn.Module):
     def reset_parameters(self) -> None:
         """The experts' weights start as those of a torch.nn.Linear, and their biases at zero. One
         seed gives the same experts on any number of ranks."""
-        gate_up, down, *biases = (getattr(self, part) for part in PARTS)
+        placement = self._layer.placement
+        gate_up, down, *biases = (to_local(getattr(self, part), placement) for part in PARTS)
         if gate_up.is_meta:
             return
         for weight in (getattr(self, part) for part in SHARED):
@@ -176,9 +178,6 @@ class MegaMoe(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gate":
             self._fit_gate(value)
-        elif name in PARTS and hasattr(value, "device_mesh"):
-            # This is how fully_shard puts its shard of a parameter in place.
-            _sharded.refuse_fsdp(self, name, value.device_mesh.mesh.flatten().tolist())
         elif self._origin is not None and name in self._origin.children:
             raise AttributeError(
                 f"{name} belongs to the adopted block, and a MegaMoe would not use it"
@@ -216,7 +215,7 @@ class MegaMoe(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        _sharded.track(self)
+        label_module(self)
 
     @property
     def ep_group(self) -> AnyGroup:
@@ -231,6 +230,7 @@ class MegaMoe(nn.Module):
                 f"become rank {new.rank} of {new.size}"
             )
         self._layer = Layer(self._layer.options, new)
+        label_module(self)
 
     @property
     def local_experts(self) -> range:
@@ -275,11 +275,15 @@ class MegaMoe(nn.Module):
         layer = self._layer
         apart = apart or not is_one_launch(gate) or gate._layer.terms != layer.gate_terms
         try:
+            parameters = _members(self, _PARAMETERS)
+            if layer.placement.size > 1:
+                routed = parameters[: len(PARTS)]
+                parameters[: len(PARTS)] = averaged(self, layer.placement, routed)
             if apart:
                 logits, weights, ids = gate(x) if image_mask is None else gate(x, image_mask)
-                operands = (x, *_NO_GATE, *_members(self, _PARAMETERS), weights, ids)
+                operands = (x, *_NO_GATE, *parameters, weights, ids)
             else:
-                operands = (*gate._operands(x, image_mask), *_members(self, _PARAMETERS))
+                operands = (*gate._operands(x, image_mask), *parameters)
         except Exception as error:
             layer.refuse_for(error)
             raise

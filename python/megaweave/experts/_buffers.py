@@ -91,10 +91,8 @@ def _break_for_own_buffers(context: Any) -> None:
 
 def _break_for_overwriting(context: Any) -> None:
     """Runs in the compiler. A graph's backward pass runs for any of its outputs, with zeros for the
-    others, and would wipe the buffers. Only `fullgraph` leaves no way around that."""
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
-    if not tracer.one_graph:
-        context.graph_break("grad_buffers that are overwritten get a graph of their own")
+    others, and would wipe the buffers."""
+    context.graph_break("grad_buffers with accumulate=False cannot be part of a compiled graph")
 
 
 def _eagerly(
@@ -113,6 +111,8 @@ def _eagerly(
 def call(
     layer: Layer, operands: Operands, flags: Flags, buffers: Buffers, accumulate: bool
 ) -> Tensor:
+    operands = _autograd.local_operands(layer, operands)
+    buffers = tuple(_autograd.local_operands(layer, buffers))
     if torch.compiler.is_compiling():
         if not _COMPILES:
             eagerly: Callable[..., Tensor] = torch.compiler.disable(_eagerly)

@@ -14,6 +14,7 @@ from megaweave._workspace import Placement
 from megaweave.experts import _buffers
 from megaweave.experts._layer import NO_BUFFERS, Layer
 from megaweave.experts._options import Options
+from megaweave.sharding._wrappers import averaged
 
 if TYPE_CHECKING:
     from megaweave._workspace import AnyGroup
@@ -133,10 +134,13 @@ class MegaMoeExperts(torch.nn.Module):
             first, second = (
                 (None, None) if expert_biases is None else _pair("expert_biases", expert_biases)
             )
-            operands = (x, topk_ids, topk_weights, gate_up, down, first, second)
+            weights: Sequence[Any] = (gate_up, down, first, second)
+            if layer.placement.size > 1:
+                weights = averaged(self, layer.placement, weights)
+            operands = (x, topk_ids, topk_weights, *weights)
             if grad_buffers is not None:
                 buffers = _buffers.read(grad_buffers)
-        except TypeError as error:
+        except (TypeError, ValueError) as error:
             layer.refuse_for(error)
             raise
         flags = (int(self.recompute),)

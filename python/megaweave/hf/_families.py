@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from ..sharding import ExpertShard
+
 IMPLEMENTATION = "megaweave"
 
 # A module of transformers' experts interface. Its classes share attributes, but no base class.
@@ -62,7 +64,8 @@ def refuse_quantised_replacement(parent: nn.Module, name: str, module: nn.Module
 def check_parameters(experts: Experts) -> None:
     for name in parameter_names(experts):
         tensor = getattr(experts, name)
-        if hasattr(tensor, "__tensor_flatten__") or not isinstance(tensor, torch.Tensor):
+        is_wrapper = hasattr(tensor, "__tensor_flatten__") and not isinstance(tensor, ExpertShard)
+        if is_wrapper or not isinstance(tensor, torch.Tensor):
             form = f"a {type(tensor).__name__}"
         elif tensor.dtype not in _DTYPES:
             form = str(tensor.dtype)

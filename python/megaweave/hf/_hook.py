@@ -9,7 +9,9 @@ from torch import Tensor
 
 from .. import _workspace
 from ..experts import MegaMoeExperts
-from . import _activation, _clip, _own, _watch
+from ..sharding import ExpertShard
+from ..sharding._wrappers import ScaleGradient
+from . import _activation, _own, _watch
 from ._families import Experts, check_parameters, fill_flags, is_split, parameter_names
 from ._placement import placement_of
 
@@ -18,7 +20,10 @@ ATTRIBUTE = "_megaweave_binding"
 
 def sizes(experts: Experts) -> tuple[int, int, int]:
     """The experts held, the hidden size and the intermediate size."""
-    count, rows, columns = experts.down_proj.shape
+    down = experts.down_proj
+    count, rows, columns = down.shape
+    if isinstance(down, ExpertShard):
+        count = len(down.local_experts)
     return (count, columns, rows) if experts.is_transposed else (count, rows, columns)
 
 
@@ -49,8 +54,6 @@ class Binding:
             name=placement.name if placement else None,
             **activation._asdict(),
         )
-        if placement:
-            _clip.register(experts)
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:
         """A copied or unpickled module gets None, and binds itself at its first call."""
@@ -91,18 +94,6 @@ def _bind_while_tracing(address: int, top_k: int) -> bool:
     return _bind(ctypes.cast(address, ctypes.py_object).value, top_k)
 
 
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, value: Tensor, factor: float) -> Tensor:
-        context.factor = factor
-        # Autograd forbids writing to a view that a function returned, and models may write.
-        return value.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * context.factor, None
-
-
 def _run(binding: Binding, parameters: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     # The layer sums experts' gradients over the ranks, and data parallelism averages the others.
     # Scaling what flows through the layer makes that sum a mean without a pass over the weights.
@@ -112,11 +103,11 @@ def _run(binding: Binding, parameters: Any, x: Tensor, ids: Tensor, weights: Ten
         and any(parameter.requires_grad for parameter in parameters)
     )
     if averages:
-        x = _ScaleGradient.apply(x, binding.ranks)
-        weights = _ScaleGradient.apply(weights, binding.ranks)
+        x = ScaleGradient.apply(x, binding.ranks)
+        weights = ScaleGradient.apply(weights, binding.ranks)
     y: Tensor = binding.layer.forward(x, ids, weights, parameters[:2], parameters[2:] or None)
     if averages:
-        y = _ScaleGradient.apply(y, 1 / binding.ranks)
+        y = ScaleGradient.apply(y, 1 / binding.ranks)
     return y
 
 

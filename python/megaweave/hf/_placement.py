@@ -1,12 +1,16 @@
 """The record that a sharded experts module keeps of which experts it holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from ..block._sharded import take_experts
+from .._workspace import Placement as Place
+from .._workspace import _restore
+from ..sharding import _modules
+from ..sharding._share import Share
 from ._families import Experts, parameter_names
 
 ATTRIBUTE = "_megaweave_placement"
@@ -24,6 +28,12 @@ class Placement:
     @classmethod
     def on(cls, group: dist.ProcessGroup, name: str, num_experts: int) -> "Placement":
         return cls(name, num_experts, group.rank(), group.size(), group is dist.group.WORLD, group)
+
+    @property
+    def share(self) -> Share:
+        group = self.process_group
+        place = _restore(self.rank, self.size, self.in_world) if group is None else Place(group)
+        return Share(self.num_experts, place)
 
     def experts_of(self, rank: int) -> slice:
         total = self.num_experts
@@ -58,14 +68,12 @@ def placement_of(module: nn.Module) -> Placement | None:
     return placement
 
 
-def sharded_parameters(model: nn.Module) -> dict[str, tuple[nn.Parameter, Placement]]:
-    """The parameters that differ from rank to rank, under every name that they have."""
-    return {
-        f"{path}.{name}".lstrip("."): (getattr(module, name), placement)
-        for path, module in model.named_modules(remove_duplicate=False)
-        if (placement := placement_of(module))
-        for name in parameter_names(module)
-    }
+def _describe(module: nn.Module) -> tuple[Sequence[str], Share] | None:
+    placement = placement_of(module)
+    return placement and (parameter_names(module), placement.share)
+
+
+_modules.DESCRIBERS.append(_describe)
 
 
 def group_of(model: nn.Module) -> dist.ProcessGroup | None:
@@ -75,18 +83,14 @@ def group_of(model: nn.Module) -> dist.ProcessGroup | None:
     return None
 
 
-def label_state(
-    experts: Experts, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
-) -> None:
-    """A state_dict hook. Shapes alone do not tell one rank's experts from another's."""
-    local = getattr(experts, ATTRIBUTE).local
-    metadata["megaweave_experts"] = (local.start, local.stop)
+def label_state(experts: Experts, state: dict[str, Any], prefix: str, _: object) -> None:
+    """The state_dict hook in a pickle of version 0.1.0, whose parameters may still be plain."""
+    _modules.label_module(experts)
+    state.update({prefix + name: getattr(experts, name).detach() for name in parameter_names(experts)})
 
 
 def select_state(
     experts: Experts, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: object
 ) -> None:
-    """A load_state_dict hook: takes this rank's part of whole tensors, and no other rank's."""
-    placement: Placement = getattr(experts, ATTRIBUTE)
-    keys = [prefix + name for name in parameter_names(experts)]
-    take_experts(state, keys, metadata, placement.local, placement.num_experts)
+    """A load_state_dict hook."""
+    _modules.select_state(experts, state, prefix, metadata)

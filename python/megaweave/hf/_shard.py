@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from . import _activation, _hook, _placement, _replicas, _save
+from ..sharding import ExpertShard, _modules, _wrappers
+from . import _activation, _hook, _placement
 from ._families import IMPLEMENTATION, Experts, check_parameters, find_experts, parameter_names
 from ._placement import Placement, group_of, placement_of
 
@@ -36,8 +37,13 @@ def _check(path: str, experts: Experts, group: dist.ProcessGroup | None) -> None
             f"{path} holds only the experts of rank {placement.rank} of {placement.size}, so it "
             f"cannot become rank {place[0]} of {place[1]}"
         )
-    if not placement and place[1] > 1 and _replicas.is_wrapped(experts):
+    if not placement and place[1] > 1 and _wrappers.is_wrapped(experts):
         raise ValueError("call shard_experts before wrapping the model in DistributedDataParallel")
+    names = parameter_names(experts)
+    if place[1] > 1 and not experts._parameters.keys() >= set(names):
+        raise ValueError(f"{path} is pruned or parametrized, which must come after shard_experts")
+    if place[1] > 1 and getattr(getattr(experts, "_hf_hook", None), "offload", False):
+        raise ValueError(f"{path} is offloaded. Pass the device_map to load_sharded instead")
 
 
 def _check_call(experts: Experts, _: object) -> None:
@@ -45,20 +51,19 @@ def _check_call(experts: Experts, _: object) -> None:
     implementation = experts.config._experts_implementation
     if implementation != IMPLEMENTATION:
         raise ValueError(f'sharded experts run only with "megaweave", not "{implementation}"')
-    if experts.__dict__.get("_is_fsdp_managed_module"):
-        raise ValueError("FSDP would mix different ranks' experts: use megaweave.hf.data_parallel")
+    _wrappers.check_fsdp(experts, getattr(experts, _placement.ATTRIBUTE).size)
+    if type(experts._parameters.get("down_proj")) is nn.Parameter:
+        _modules.label_module(experts)
 
 
-def _keep_local(experts: Experts, placement: Placement, done: set[int]) -> None:
+def _keep_local(experts: Experts, placement: Placement) -> None:
+    share = placement.share
     for name in parameter_names(experts):
         parameter = getattr(experts, name)
-        if id(parameter) not in done:
-            done.add(id(parameter))
-            # In place, so that tied weights stay tied and an optimizer keeps its parameters.
-            parameter.grad = None
-            parameter.data = parameter.data[placement.local].clone()
+        # A tied one has had its turn.
+        if not isinstance(parameter, ExpertShard):
+            _modules.become_shard(parameter, share.select(parameter.detach()).clone(), share)
     experts.register_forward_pre_hook(_check_call)
-    experts.register_state_dict_post_hook(_placement.label_state)
     experts.register_load_state_dict_pre_hook(_placement.select_state)
 
 
@@ -72,12 +77,10 @@ def _any_rank_unfinished(model: nn.Module, finished: bool, synced: bool, **_: An
 
 def _adapt_methods(model: nn.Module, sharded: set[Experts]) -> None:
     for part in {*model.modules(), *_models}:
-        if isinstance(part, PreTrainedModel) and not sharded.isdisjoint(part.modules()):
+        if isinstance(part, GenerationMixin) and not sharded.isdisjoint(part.modules()):
             methods = vars(part)
-            methods["save_pretrained"] = partial(_save.save_pretrained, part)
-            if isinstance(part, GenerationMixin):
-                methods["generate"] = partial(part.generate, synced_gpus=True)
-                methods["_has_unfinished_sequences"] = partial(_any_rank_unfinished, part)
+            methods["generate"] = partial(part.generate, synced_gpus=True)
+            methods["_has_unfinished_sequences"] = partial(_any_rank_unfinished, part)
 
 
 def shard_experts(model: Model, ep_group: dist.ProcessGroup | None) -> Model:
@@ -100,14 +103,14 @@ def shard_experts(model: Model, ep_group: dist.ProcessGroup | None) -> Model:
         return model
 
     totals = {path: len(experts.down_proj) for path, experts in found.items()}
-    done: set[int] = set()
     for path, experts in found.items():
         before = placement_of(experts)
         total = before.num_experts if before else totals[path]
         placement = Placement.on(ep_group, path or type(experts).__name__, total)
         if not before:
-            _keep_local(experts, placement, done)
+            _keep_local(experts, placement)
         setattr(experts, _placement.ATTRIBUTE, placement)
         setattr(experts, _hook.ATTRIBUTE, None)
+        _modules.label_module(experts)
     _adapt_methods(model, set(found.values()))
     return model

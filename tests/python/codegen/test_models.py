@@ -67,9 +67,7 @@ def matches_stock(rank, size, root, family):
     models.assert_close(actual.logits, expected[rank].logits)
     models.assert_close(actual.loss, expected[rank].loss)
     for name, parameter in model.named_parameters():
-        whole = stock.get_parameter(name).grad
-        own = whole.chunk(size)[rank] if ".experts." in name else whole
-        models.assert_close(parameter.grad, own, what=name)
+        models.assert_close(parameter.grad, stock.get_parameter(name).grad, what=name)
     norms = [torch.nn.utils.clip_grad_norm_(each.parameters(), 1.0) for each in (model, stock)]
     models.assert_close(*norms)
 

@@ -51,11 +51,11 @@ def test_functionalize():
 
 
 @pytest.mark.parametrize(
-    ("backend", "learning", "accumulate"),
-    [("aot_eager", (), True), ("aot_eager", ("x", "down"), False), ("inductor", ("x",), True)],
+    ("backend", "learning"),
+    [("aot_eager", ()), ("aot_eager", ("x", "down")), ("inductor", ("x",))],
     ids=str,
 )
-def test_buffers_stay_in_a_compiled_graph(backend, learning, accumulate):
+def test_buffers_stay_in_a_compiled_graph(backend, learning):
     def two_micro_batches(run):
         flat = torch.full((2, OTHER["gate_up"].numel()), torch.nan)
         buffers = flat[1].view_as(OTHER["gate_up"]), None, None, flat[0, :120].view(5, 24)
@@ -63,7 +63,7 @@ def test_buffers_stay_in_a_compiled_graph(backend, learning, accumulate):
             # It would compile C++ to copy a buffer that shares its storage.
             buffers = *buffers[:3], buffers[3].clone()
         batches = [leaves(each, learning) for each in (LAYER.inputs(), OTHER)]
-        ys = [run(each, grad_buffers=buffers, accumulate=accumulate) for each in batches]
+        ys = [run(each, grad_buffers=buffers, accumulate=True) for each in batches]
         buffers[0].fill_(1), buffers[3].fill_(2)
         for y in ys:
             y.backward(OTHER["dy"])
@@ -74,6 +74,14 @@ def test_buffers_stay_in_a_compiled_graph(backend, learning, accumulate):
     run = partial(call, LAYER.module())
     compiled = torch.compile(run, fullgraph=True, backend=backend)
     assert_same(two_micro_batches(compiled), two_micro_batches(run))
+
+
+def test_a_full_graph_refuses_buffers_that_it_would_overwrite():
+    torch.compiler.reset()
+    buffers = (None, torch.zeros_like(OTHER["down"]))
+    run = torch.compile(partial(call, LAYER.module()), fullgraph=True, backend="aot_eager")
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="grad_buffers with accumulate=False"):
+        run(leaves(OTHER), grad_buffers=buffers, accumulate=False)
 
 
 def test_a_buffer_that_compiled_code_makes_gets_its_gradient():
@@ -89,12 +97,14 @@ def test_a_buffer_that_compiled_code_makes_gets_its_gradient():
     assert torch.equal(buffer, results(module, OTHER)["down"])
 
 
-def test_the_backward_pass_of_another_compiled_output_leaves_the_buffers():
+@pytest.mark.parametrize("accumulate", [True, False])
+def test_the_backward_pass_of_another_compiled_output_leaves_the_buffers(accumulate):
     module, tensors, buffer = LAYER.module(), leaves(OTHER), torch.zeros_like(OTHER["down"])
 
     @torch.compile(backend="aot_eager")
     def run():
-        return call(module, tensors, grad_buffers=(None, buffer)), 2 * tensors["x"]
+        y = call(module, tensors, grad_buffers=(None, buffer), accumulate=accumulate)
+        return y, 2 * tensors["x"]
 
     y, other = run()
     y.backward(OTHER["dy"], retain_graph=True)

@@ -36,10 +36,9 @@ def make_block(hidden=24, inner=10, experts=6, top_k=2, group=None, gate=None, *
     gate = make_gate(hidden, experts, top_k, dtype=options.get("dtype"), **(gate or {}))
     torch.manual_seed(5)
     block = MegaMoe(hidden, inner, experts, top_k, group, gate=gate, **options)
-    local = block.local_experts
     for bias in (block.gate_up_bias, block.down_bias):
         if bias is not None:
-            bias.copy_(normal(6, experts, bias.shape[1])[local.start : local.stop])
+            bias.copy_(normal(6, experts, bias.shape[1]))
     return block
 
 

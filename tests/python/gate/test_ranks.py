@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import megaweave
 from support import ranks
-from support.layers import PARAMETERS
+from support.layers import PARAMETERS, local
 
 from .reference import FULL, assert_accurate, make_block, normal, results
 
@@ -25,7 +25,8 @@ def run_share(rank, size, counts, experts):
     block = make_block(experts=experts, group=dist.group.WORLD if size > 1 else None, **FULL)
     own, total = tokens_of(counts, rank), sum(counts)
     seeds = [normal(1, total, 24)[own], normal(2, total, experts)[own]]
-    return results(block, normal(0, total, 24)[own], seeds=seeds)
+    found = results(block, normal(0, total, 24)[own], seeds=seeds)
+    return {name: local(value) for name, value in found.items()}
 
 
 @pytest.mark.parametrize(("counts", "experts"), [((4, 0), 6), ((5, 130), 7), ((9, 1, 40), 2)])
@@ -69,8 +70,7 @@ def states(rank, size):
         other.down.data.zero_()
         other.load_state_dict(whole.state_dict())
         assert torch.equal(other(x), whole(x))
-        with pytest.raises(ValueError, match="DistributedDataParallel .* 0.gate_up belongs"):
-            DistributedDataParallel(torch.nn.Sequential(other))
+        assert torch.equal(DistributedDataParallel(torch.nn.Sequential(other))(x), whole(x))
     both = [None, None]
     dist.all_gather_object(both, block.state_dict())
     block.load_state_dict(both[rank])
@@ -92,7 +92,7 @@ def under_fsdp(rank, size):
         partial(fully_shard, mesh=mesh),
         partial(FullyShardedDataParallel, device_id=torch.device("cpu")),
     ):
-        with pytest.raises(ValueError, match=r"FSDP over ranks \[0, 1\].* gate_up belongs"):
+        with pytest.raises(NotImplementedError, match="Megaweave shard"):
             wrap(torch.nn.Sequential(make_block(group=dist.group.WORLD, **FULL)))
     block = make_block(group=dist.group.WORLD, **FULL)
     fully_shard(block, mesh=mesh, ignored_params={getattr(block, name) for name in PARAMETERS})

@@ -1,13 +1,11 @@
 """MegaGate.from_module and MegaMoe.from_module against the modules that they adopt."""
 
 import copy
-import os
-import tempfile
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 import megaweave.hf
 from megaweave import MegaGate, MegaMoe
@@ -129,7 +127,7 @@ def adopt_on_ranks(rank, size, folder):
     block = model.model.layers[0].mlp
     layer = model.model.layers[0].mlp = MegaMoe.from_module(block, dist.group.WORLD)
     x = draw(0, size, 1, 9, 32)
-    assert len(layer.down) == 3
+    assert len(layer.down.to_local()) == 3
     assert_close(layer(x[rank]), block(x[rank]))
 
     layer(x[rank]).square().sum().backward()
@@ -139,24 +137,14 @@ def adopt_on_ranks(rank, size, folder):
     wanted = torch.cat([each.grad.flatten() for each in block.parameters()]).norm()
     assert_close(megaweave.hf.clip_grad_norm_(layer.parameters(), 1.0), wanted)
 
-    own = model.state_dict()
-    whole = MegaMoe.from_module(block).state_dict(prefix="model.layers.0.mlp.")
-    with tempfile.TemporaryDirectory() as elsewhere:
-        with pytest.warns(RuntimeWarning, match="rank 0's part of model.layers.0.mlp.gate_up"):
-            model.save_pretrained(elsewhere)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", RuntimeWarning)
-            model.save_pretrained(elsewhere, state_dict=own | whole)
-        assert rank or "model.safetensors" in os.listdir(elsewhere)
-
     megaweave.hf.shard_experts(model, dist.group.WORLD)
     with pytest.raises(ValueError, match="sharded already"):
         MegaMoe.from_module(model.model.layers[1].mlp)
-    for refused in (megaweave.hf.data_parallel, lambda model: model.save_pretrained(folder)):
-        with pytest.raises(ValueError, match="layers.0.mlp.gate_up belongs to a MegaMoe"):
-            refused(model)
+    model.save_pretrained(folder)
 
 
 def test_on_two_ranks(tmp_path):
     ranks.run(2, adopt_on_ranks, tmp_path)
-    assert not any(tmp_path.iterdir())
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()
+    for key, value in small_model("qwen2_moe", "eager").state_dict().items():
+        assert torch.equal(saved[key], value), key

@@ -21,6 +21,7 @@ from transformers.activations import ACT2FN
 import megaweave
 from megaweave.hf import load_sharded, shard_experts
 from support import ranks
+from support.layers import local
 
 from .models import FAMILIES, assert_close, experts_of, recorded_launches, small_model, tokens
 
@@ -40,8 +41,9 @@ def shards_and_runs(rank, size, family, total):
     for part, full in zip(experts_of(model), experts_of(whole), strict=True):
         for name, parameter in part.named_parameters(recurse=False):
             own = getattr(full, name)[rank * total // size : (rank + 1) * total // size]
-            assert torch.equal(parameter, own)
-            assert parameter.untyped_storage().nbytes() == own.nbytes
+            assert parameter.shape == getattr(full, name).shape
+            assert torch.equal(parameter.to_local(), own)
+            assert parameter.to_local().untyped_storage().nbytes() == own.nbytes
     batch = tokens(1 + rank, 9 - 5 * rank, seed=rank)
     assert torch.equal(model(batch).logits, whole(batch).logits)
 
@@ -102,10 +104,11 @@ def loads(rank, size, folders):
         state = model.state_dict()
         for key, value in expected.state_dict().items():
             assert torch.equal(state[key], value), f"{folder.name}: {key}"
-        held = {value.data_ptr(): value.numel() for value in state.values()}
+        held = {value.data_ptr(): value.numel() for value in map(local, state.values())}
         assert 0 < sum(map(torch.numel, read)) <= sum(held.values()), folder.name
         for experts in experts_of(model):
-            assert experts.down_proj.untyped_storage().nbytes() == experts.down_proj.nbytes
+            down = experts.down_proj.to_local()
+            assert down.untyped_storage().nbytes() == down.nbytes
 
 
 def test_a_rank_reads_only_its_own_experts_from_every_form_of_checkpoint(tmp_path):
@@ -222,7 +225,7 @@ def saves_wrongly(rank, size, folder):
         model.save_pretrained(folder / "file" / "below")
     with pytest.raises(OSError, match="is a file"):
         model.save_pretrained(folder / "file")
-    with pytest.raises(ValueError, match="do not add up to all experts of model.layers.0"):
+    with pytest.raises(ValueError, match="different shards, which do not add up"):
         model.save_pretrained(folder / "half", state_dict={} if rank else model.state_dict())
     model.save_pretrained(folder / "together")
     assert (folder / "together" / "model.safetensors").exists()
@@ -239,7 +242,6 @@ def copies(rank, size):
     batch = tokens(1, 5, rank)
     expected = model(batch).logits
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert twin.save_pretrained.args[0] is twin
         twin.lm_head.weight.neg_()
         assert torch.equal(twin(batch).logits, -expected)
         first = twin.generate(batch, max_new_tokens=1 + rank)[0, 5]
@@ -269,11 +271,11 @@ def misuses(rank, size):
     experts_of(model)[1].act_fn = ACT2FN["relu"]
     with pytest.raises(ValueError, match="ReLU"):
         shard_experts(model, dist.group.WORLD)
-    assert len(experts_of(model)[0].down_proj) == 6
+    assert type(experts_of(model)[0].down_proj) is torch.nn.Parameter
     assert model.config._experts_implementation == "eager"
 
     model = shard_experts(sharded_model(), dist.group.WORLD)
-    assert len(experts_of(model)[0].down_proj) == 3
+    assert len(experts_of(model)[0].down_proj.to_local()) == 3
     with pytest.raises(ValueError, match="cannot become rank 0 of 1"):
         shard_experts(model, None)
     model.set_experts_implementation("grouped_mm")

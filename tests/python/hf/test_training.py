@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.utils import clip_grad_norm_ as imported_before_sharding
 
 from megaweave.hf import clip_grad_norm_, data_parallel, shard_experts
 from support import ranks
@@ -26,18 +25,12 @@ def backward(model, batch, scale=1.0):
     (model(batch, labels=batch, use_cache=False).loss * scale).backward()
 
 
-def own(whole, part):
-    """This rank's experts of `whole`, if `part` is sharded."""
-    rank, size, total = dist.get_rank(), dist.get_world_size(), len(whole)
-    return whole if len(part) == total else whole[rank * total // size : (rank + 1) * total // size]
-
-
 def assert_same(model, stock, read, tolerance=2e-5):
     for (name, part), whole in zip(model.named_parameters(), stock.parameters(), strict=True):
         if read(whole) is None:
             assert read(part) is None
         else:
-            assert_close(read(part), own(read(whole), part), tolerance, name)
+            assert_close(read(part), read(whole), tolerance, name)
 
 
 def assert_same_gradients(model, stock):
@@ -118,20 +111,19 @@ def test_accumulated_and_frozen_gradients(learns):
 
 
 def clips(rank, size, total):
-    for clip in (clip_grad_norm_, imported_before_sharding):
-        for order in (2, 1, float("inf")):
-            model, stock = pair("mixtral", num_experts=total)
-            backward(data_parallel(model), tokens(size, 9)[rank, None])
-            backward(stock, tokens(size, 9))
-            expected = imported_before_sharding(stock.parameters(), 0.01, order)
-            assert expected > 0.01
-            gradients = [parameter.grad for parameter in model.parameters()]
-            assert_close(torch.nn.utils.get_total_norm(gradients, order), expected)
-            assert_close(clip(model.parameters(), 0.01, order), expected)
-            assert_same_gradients(model, stock)
+    for order in (2, 1, float("inf")):
+        model, stock = pair("mixtral", num_experts=total)
+        backward(data_parallel(model), tokens(size, 9)[rank, None])
+        backward(stock, tokens(size, 9))
+        expected = clip_grad_norm_(stock.parameters(), 0.01, order)
+        assert expected > 0.01
+        gradients = [parameter.grad for parameter in model.parameters()]
+        assert_close(torch.nn.utils.get_total_norm(gradients, order), expected)
+        assert_close(clip_grad_norm_(model.parameters(), 0.01, order), expected)
+        assert_same_gradients(model, stock)
 
     if rank == size - 1:
-        experts_of(model)[0].down_proj.grad[0, 0, 0] = float("nan")
+        experts_of(model)[0].down_proj.grad.to_local()[0, 0, 0] = float("nan")
     with pytest.raises(RuntimeError, match="non-finite"):
         clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
 
@@ -141,7 +133,7 @@ def test_clipping_takes_the_global_norm(size, total):
     ranks.run(size, clips, total)
 
 
-def trains(rank, size, clip):
+def trains(rank, size):
     stock = small_model("qwen3_moe", "eager").train()
     model = copy.deepcopy(stock)
     # Unlike AdamW, SGD shows a wrong scale. An optimizer may be made before sharding.
@@ -151,8 +143,8 @@ def trains(rank, size, clip):
         batch = tokens(size, 9, seed=step)
         backward(wrapped, batch[rank, None])
         backward(stock, batch)
-        assert clip(model.parameters(), 0.5) > 0.5
-        imported_before_sharding(stock.parameters(), 0.5)
+        assert clip_grad_norm_(model.parameters(), 0.5) > 0.5
+        clip_grad_norm_(stock.parameters(), 0.5)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -160,9 +152,8 @@ def trains(rank, size, clip):
     return {name: value for name, value in model.state_dict().items() if ".experts." not in name}
 
 
-@pytest.mark.parametrize("clip", [clip_grad_norm_, imported_before_sharding], ids=["ours", "torch"])
-def test_replicated_weights_stay_identical_over_fifty_clipped_steps(clip):
-    first, second = ranks.run(2, trains, clip)
+def test_replicated_weights_stay_identical_over_fifty_clipped_steps():
+    first, second = ranks.run(2, trains)
     initial = small_model("qwen3_moe").state_dict()
     for name, value in first.items():
         assert torch.equal(value, second[name])
@@ -179,9 +170,8 @@ def wraps_wrongly(rank, size):
             shard_experts(target, dist.group.WORLD)
 
     model, _ = pair()
-    fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (size,)))
-    with pytest.raises(ValueError, match="FSDP"):
-        model(tokens(1, 3))
+    with pytest.raises(NotImplementedError, match="shard"):
+        fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (size,)))
 
 
 def test_other_ways_to_wrap_are_refused():

@@ -161,6 +161,11 @@ def call(module, tensors, **options):
     )
 
 
+def local(tensor):
+    """What this rank holds of it."""
+    return tensor.to_local() if isinstance(tensor, megaweave.ExpertShard) else tensor
+
+
 def gradients(tensors):
     return {name: t.grad for name, t in tensors.items() if t.requires_grad}
 

@@ -1,0 +1,236 @@
+"""Has the savers that write from one rank write all experts.
+
+save_pretrained, Trainer and accelerate are called on every rank, but only one of them writes, and
+they have no hook for gathering. Their methods are wrapped. Any saver that is not wrapped meets a
+shard, and fails.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from megaweave.sharding._optimizers import sharded_state
+from megaweave.sharding._share import Share
+from megaweave.sharding._tensor import ExpertShard
+
+# A dictionary, and the key under which it has a shard.
+Place = tuple[MutableMapping[str, Any], str]
+Method = Callable[..., Any]
+
+# By module: a class, its method, and what stands in for that.
+_pending: dict[str, list[tuple[str, str, Method]]] = {}
+
+
+def _in_dictionary(state: MutableMapping[str, Any]) -> list[Place]:
+    return [(state, key) for key, value in state.items() if isinstance(value, ExpertShard)]
+
+
+def _in_model(model: nn.Module) -> list[Place]:
+    return [place for module in model.modules() for place in _in_dictionary(module._parameters)]
+
+
+def _in_saved_model(model: nn.Module) -> list[Place]:
+    """An adapter is saved without the frozen weights."""
+    places = _in_model(model)
+    if hasattr(model, "peft_config"):
+        return [(owner, key) for owner, key in places if owner[key].requires_grad]
+    return places
+
+
+def _in_optimizers(optimizers: Iterable[Any]) -> list[Place]:
+    places = [(state, key) for each in optimizers for _, state, key in sharded_state(each)]
+    return [(state, key) for state, key in places if isinstance(state[key], ExpertShard)]
+
+
+def _check_same_places(share: Share, places: list[Place], purpose: str) -> None:
+    own = ", ".join(f"{key} {list(owner[key].shape)}" for owner, key in places)
+    if len(set(share.all_gather_text(own, purpose))) > 1:
+        raise ValueError(f"the ranks give {purpose} different shards, which do not add up")
+
+
+@contextlib.contextmanager
+def _gathered(
+    places: list[Place], writes: bool, purpose: str, share: Share | None = None
+) -> Iterator[None]:
+    """Collective. Inside, the shards are whole tensors, which have memory where the rank `writes`.
+    It ends when all ranks are done, and fails on all if it fails on one."""
+    shards = [owner[key] for owner, key in places]
+    if not shards and share is None:
+        yield
+        return
+    share = share or shards[0]._share
+    share.meet(purpose)
+    _check_same_places(share, places, purpose)
+    failure = ""
+    # Tied experts must stay one tensor, or the checkpoint would hold them twice.
+    wholes: dict[int, Tensor] = {}
+    for shard in shards:
+        if id(shard._local) not in wholes:
+            whole = shard._share.gather(shard._local, purpose, writes)
+            if isinstance(shard, nn.Parameter):
+                whole = nn.Parameter(whole, shard.requires_grad)
+            wholes[id(shard._local)] = whole
+    try:
+        for (owner, key), shard in zip(places, shards, strict=True):
+            owner[key] = wholes[id(shard._local)]
+        yield
+    except BaseException as error:
+        failure = repr(error)
+        raise
+    finally:
+        for (owner, key), shard in zip(places, shards, strict=True):
+            owner[key] = shard
+        failures = share.all_gather_text(failure, purpose)
+    for rank, failure in enumerate(failures):
+        if failure:
+            raise OSError(f"rank {rank} failed in {purpose}: {failure}")
+
+
+def _stands_in_for(module: str, kind: str, name: str) -> Callable[[Method], Method]:
+    def register(function: Method) -> Method:
+        _pending.setdefault(module, []).append((kind, name, function))
+        return function
+
+    return register
+
+
+@_stands_in_for("transformers.modeling_utils", "PreTrainedModel", "save_pretrained")
+def _save_pretrained(stock: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    own = _in_saved_model(model)
+    if not own:
+        return stock(model, *args, **kwargs)
+    call = inspect.signature(stock).bind(model, *args, **kwargs)
+    share = own[0][0][own[0][1]]._share
+    group = share.placement.group
+    if not isinstance(group, dist.ProcessGroup):
+        writes = share.placement.rank == 0
+    elif 0 in (ranks := dist.get_process_group_ranks(group)):
+        writes = dist.get_rank() == 0
+    else:
+        raise ValueError(
+            f"transformers writes checkpoints from rank 0 only, and this model is on ranks {ranks}"
+        )
+    places = own
+    if (given := call.arguments.get("state_dict")) is not None:
+        state = call.arguments["state_dict"] = dict(given)
+        places = _in_dictionary(state)
+        _check_whole(state, model)
+    with _gathered(places, writes, "save_pretrained", share):
+        if not writes:
+            return None
+        # transformers only logs this.
+        if os.path.isfile(folder := call.arguments["save_directory"]):
+            raise NotADirectoryError(f"{folder} is a file, not a folder")
+        return stock(*call.args, **call.kwargs)
+    
+
+def _check_whole(state: dict[str, Any], model: nn.Module) -> None:
+    for key, shard in model.state_dict().items():
+        if isinstance(shard, ExpertShard) and key in state and len(state[key]) != len(shard):
+            raise ValueError(f"{key} holds {len(state[key])} of {len(shard)} experts, and is no shard")
+
+
+def _runs_on_megaweave(model: nn.Module) -> bool:
+    return any(
+        type(module).__module__.startswith("megaweave.")
+        or getattr(vars(module).get("config"), "_experts_implementation", None) == "megaweave"
+        for module in model.modules()
+    )
+
+
+@_stands_in_for("transformers.trainer", "Trainer", "save_model")
+def _save_model(
+    stock: Method, trainer: Any, output_dir: str | None = None, _internal_call: bool = False
+) -> Any:
+    model = trainer.model
+    with contextlib.ExitStack() as stack:
+        # Trainer resumes with a lenient load_state_dict, which would skip the experts of a
+        # checkpoint in the family's published format.
+        is_plain = hasattr(model, "save_pretrained") and not hasattr(model, "peft_config")
+        if _internal_call and is_plain and _runs_on_megaweave(model):
+            save = functools.partial(model.save_pretrained, save_original_format=False)
+            stack.enter_context(mock.patch.object(model, "save_pretrained", save))
+        writes = trainer.args.should_save
+        stack.enter_context(_gathered(_in_saved_model(model), writes, "Trainer.save_model"))
+        return stock(trainer, output_dir, _internal_call)
+
+
+@_stands_in_for("transformers.trainer", "Trainer", "_issue_warnings_after_load")
+def _check_resume(stock: Method, trainer: Any, result: Any) -> Any:
+    if result.missing_keys and result.unexpected_keys and _runs_on_megaweave(trainer.model):
+        raise ValueError(
+            f"Trainer would resume without {result.missing_keys[0]}, which the checkpoint stores "
+            "under other names. Load it with from_pretrained, and write it back with "
+            "save_pretrained(folder, save_original_format=False)"
+        )
+    return stock(trainer, result)
+
+
+@_stands_in_for("transformers.trainer", "Trainer", "_save_optimizer_and_scheduler")
+def _save_optimizer(stock: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    places = _in_optimizers([trainer.optimizer])
+    with _gathered(places, trainer.args.should_save, "saving Trainer's optimizer"):
+        return stock(trainer, *args, **kwargs)
+
+
+def _writes(accelerator: Any) -> bool:
+    if accelerator.project_configuration.save_on_each_node:
+        return bool(accelerator.is_local_main_process)
+    return bool(accelerator.is_main_process)
+
+
+@_stands_in_for("accelerate.accelerator", "Accelerator", "save_state")
+def _save_state(stock: Method, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    places = [place for model in accelerator._models for place in _in_model(model)]
+    places += _in_optimizers(accelerator._optimizers)
+    with _gathered(places, _writes(accelerator), "Accelerator.save_state"):
+        return stock(accelerator, *args, **kwargs)
+
+
+@_stands_in_for("accelerate.accelerator", "Accelerator", "save_model")
+def _save_weights(stock: Method, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    places, writes = _in_model(model), _writes(accelerator)
+    with _gathered(places, writes, "Accelerator.save_model"):
+        return stock(accelerator, model, *args, **kwargs) if writes or not places else None
+
+
+@_stands_in_for("accelerate.accelerator", "Accelerator", "get_state_dict")
+def _get_state_dict(stock: Method, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    with _gathered(_in_model(model), True, "Accelerator.get_state_dict"):
+        return stock(accelerator, model, *args, **kwargs)
+
+
+def _wrap(stock: Method, function: Method) -> Method:
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return function(stock, *args, **kwargs)
+
+    return method
+
+
+def _wrap_imported(*_: object) -> None:
+    """Importing them all would take seconds. So this looks again whenever a module is put into
+    another, DistributedDataParallel among them, and at each step of an optimizer."""
+    if torch.compiler.is_compiling():
+        return
+    for module in [each for each in _pending if each in sys.modules]:
+        classes = vars(sys.modules[module])
+        if all(kind in classes for kind, _, _ in _pending[module]):
+            for kind, name, function in _pending.pop(module):
+                setattr(classes[kind], name, _wrap(getattr(classes[kind], name), function))
+
+
+_wrap_imported()
+register_module_module_registration_hook(_wrap_imported)
+register_optimizer_step_pre_hook(_wrap_imported)

@@ -1,0 +1,119 @@
+"""Data parallelism around sharded experts.
+
+A wrapper such as DistributedDataParallel keeps the other parameters the same on all ranks, and
+averages their gradients. It must leave the shards alone, whose gradients need the same scale.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from megaweave._operator import Tensors
+from megaweave._workspace import Placement
+from megaweave.sharding._modules import find_shards
+from megaweave.sharding._tensor import ExpertShard, to_local
+
+# Set on each module inside a wrapper. FSDP sets the second itself.
+_IN_DDP, _IN_FSDP = "_megaweave_in_ddp", "_is_fsdp_managed_module"
+# Set on each parameter that DistributedDataParallel keeps the same on all ranks.
+_REPLICATED = "_megaweave_replicated"
+
+_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, value: Tensor, factor: float) -> Tensor:
+        context.factor = factor
+        # Autograd forbids writing to a view that a function returned, and models may write.
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.factor, None
+
+
+class _ScaleWeightGradient(ScaleGradient):
+    @staticmethod
+    def forward(context: Any, value: Tensor, factor: float) -> Tensor:
+        context.factor = factor
+        return value.view_as(value)
+
+
+def is_wrapped(module: nn.Module) -> bool:
+    return any(module is inner for wrapper in _wrappers for inner in wrapper.modules())
+
+
+def check_fsdp(module: nn.Module, ranks: int) -> None:
+    if getattr(module, _IN_FSDP, False) and dist.get_world_size() != ranks:
+        raise ValueError(
+            f"FSDP runs in a world of {dist.get_world_size()} ranks, but the experts are sharded "
+            f"over {ranks}. Nothing would keep the copies of an expert the same"
+        )
+
+
+def averaged(module: nn.Module, placement: Placement, weights: Tensors) -> Tensors:
+    """The experts' weights for a call of `module`, a layer on several ranks. It sums their
+    gradients over the ranks, and inside a wrapper that sum must be a mean."""
+    if not (getattr(module, _IN_DDP, False) or getattr(module, _IN_FSDP, False)):
+        return weights
+    check_fsdp(module, placement.size)
+    if any(getattr(each, _REPLICATED, False) for each in weights):
+        raise ValueError(
+            "DistributedDataParallel has taken this rank's experts for a copy of the other ranks'. "
+            "Make their parameters from megaweave.ExpertShard.from_local"
+        )
+    return [
+        _ScaleWeightGradient.apply(to_local(each, placement), 1 / placement.size)
+        if isinstance(each, ExpertShard) and each.requires_grad
+        else each
+        for each in weights
+    ]
+
+
+def _ranks_of(shard: ExpertShard) -> list[int]:
+    placement = shard._share.placement
+    if isinstance(placement.group, dist.ProcessGroup):
+        return sorted(dist.get_process_group_ranks(placement.group))
+    return list(range(placement.size))
+
+
+def _keep_shards_out_of_ddp(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """A module registration hook, which DDP calls before it broadcasts rank 0's parameters.
+
+    DDP also reads names to ignore from the model, but those are wrong as soon as something else,
+    such as torch.compile, stands between the two.
+    """
+    if not isinstance(parent, DistributedDataParallel) or name != "module" or module is None:
+        return
+    ranks = sorted(dist.get_process_group_ranks(parent.process_group))
+    for path, shard in find_shards(module).items():
+        if ranks != _ranks_of(shard):
+            raise ValueError(
+                f"DistributedDataParallel spans ranks {ranks}, but {path} is sharded over "
+                f"{_ranks_of(shard)}. The two groups must have the same ranks"
+            )
+        # DDP spells a parameter of the outermost module both ways.
+        parent.parameters_to_ignore.update((path, f".{path}"))
+    for path, parameter in module.named_parameters() if average_gradients(module) else ():
+        if path not in parent.parameters_to_ignore:
+            setattr(parameter, _REPLICATED, True)
+    _wrappers.add(parent)
+
+
+def average_gradients(model: nn.Module) -> bool:
+    """Has its layers on several ranks average from now on, and returns whether it has any."""
+    found = False
+    for module in model.modules():
+        placement = getattr(vars(module).get("_layer"), "placement", None)
+        if isinstance(placement, Placement) and placement.size > 1:
+            setattr(module, _IN_DDP, found := True)
+    return found
+
+
+register_module_module_registration_hook(_keep_shards_out_of_ddp)
