@@ -11,7 +11,7 @@
 #define TENSORS_FILE "launch%" PRId64 ".safetensors"
 
 enum {
-    DUMP_VERSION = 1
+    DUMP_VERSION = 2
 };
 
 static const mw_piece *piece_at(const mw_dumped_launch *launch, int64_t index)

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "diagnostics/checksum.h"
+
 static double from_float16(uint64_t bits)
 {
     int exponent = (int)(bits >> 10 & 31);
@@ -59,7 +61,7 @@ static void add_statistics(mw_statistics *to, const mw_statistics *added)
     }
     to->finite += added->finite;
     to->sum += added->sum;
-    to->checksum += added->checksum;
+    to->checksum = (to->checksum + added->checksum) % MW_CHECKSUM_PRIME;
     add_sighting(&to->nans, added->nans);
     add_sighting(&to->infinities, added->infinities);
 }
@@ -68,12 +70,12 @@ static void measure_row(mw_piece *piece, const char *at, int64_t row)
 {
     size_t size = mw_dtype_size(piece->dtype);
     mw_statistics found = {.least = INFINITY, .most = -INFINITY};
+    mw_checksum_sum terms = 0;
     int64_t end = piece->region.column + piece->region.columns;
     for (int64_t column = piece->region.column; column < end; column++, at += size) {
         uint64_t bits = 0;
         double value = read_element(at, piece->dtype, &bits);
-        bits *= 0x9e3779b97f4a7c15U;
-        found.checksum += (bits ^ bits >> 32) * (2 * (uint64_t)column + 1);
+        terms += mw_checksum_term(bits, column);
         if (!isfinite(value)) {
             add_sighting(isnan(value) ? &found.nans : &found.infinities,
                          (mw_sighting){1, row, column});
@@ -84,6 +86,7 @@ static void measure_row(mw_piece *piece, const char *at, int64_t row)
         found.least = value < found.least ? value : found.least;
         found.most = value > found.most ? value : found.most;
     }
+    found.checksum = mw_checksum_of_row(terms, row);
     add_statistics(&piece->statistics, &found);
 }
 

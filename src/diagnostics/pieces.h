@@ -13,8 +13,7 @@ typedef struct mw_statistics {
     int64_t finite;
     double least, most, sum; /* Of the finite values. */
     mw_sighting nans, infinities;
-    /* A sum over the elements, so that it does not depend on tiles or ranks. Zeros add nothing. */
-    uint64_t checksum;
+    uint64_t checksum; /* See checksum.h. */
 } mw_statistics;
 
 typedef struct mw_piece {

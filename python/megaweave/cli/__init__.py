@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from megaweave._errors import Error
 from megaweave.cli import codegen, dump, info, plan, trace
+from megaweave.diagnostics._text import plain
 
 __all__ = ["main"]
 
@@ -19,7 +20,7 @@ _COMMANDS = {"info": info, "plan": plan, "trace": trace, "dump": dump, "codegen"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 for a failed job or check. Wrong usage exits with 2."""
+    """Returns 0, 1 for a failed job or check, or 3 for an undecided one. Wrong usage exits with 2."""
     parser = argparse.ArgumentParser(
         prog="megaweave", description="Tools of the Megaweave runtime.", allow_abbrev=False
     )
@@ -37,6 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (Error, ValueError, OSError) as error:
-        print(f"megaweave {arguments.command}: {error}", file=sys.stderr)
-        return 1
-    return status
+        problem = str(error)
+    except MemoryError:
+        problem = "out of memory: the input is too large for this process"
+    except RecursionError:
+        problem = "the input is damaged: it is nested too deeply"
+    else:
+        return status
+    # These quote names from files, which may hold anything.
+    if arguments.command in ("trace", "dump"):
+        problem = plain(problem)
+    print(f"megaweave {arguments.command}: {problem}", file=sys.stderr)
+    return 1

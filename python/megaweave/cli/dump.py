@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 _DUMP = "a dump's folder, a window's folder, or a manifest"
+_UNDECIDED = 3
 
 
 def tolerance(text: str) -> float:
@@ -17,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "Print each tensor's statistics, and name the first stage with a NaN."
     show = actions.add_parser("show", help=about, description=about, allow_abbrev=False)
     show.add_argument("dump", type=Path, metavar="DUMP", help=_DUMP)
-    about = "Name the first stage, expert and element where two runs part. If they do, exit with 1."
+    about = (
+        "Name the first stage, expert and element where two runs part. Exit with 1 if they do, "
+        f"and with {_UNDECIDED} if they might, in something that could not be compared."
+    )
     diff = actions.add_parser("diff", help=about, description=about, allow_abbrev=False)
     diff.add_argument("a", type=Path, metavar="A", help=_DUMP)
     diff.add_argument("b", type=Path, metavar="B", help="likewise, from any number of ranks")
@@ -34,4 +38,4 @@ def run(arguments: argparse.Namespace) -> int:
     comparison = _diff.Comparison(arguments.rtol, arguments.atol)
     comparison.run(_dumps.read(arguments.a), _dumps.read(arguments.b))
     _text.show(comparison.describe())
-    return 1 if comparison.findings else 0
+    return 1 if comparison.findings else 0 if comparison.is_complete else _UNDECIDED

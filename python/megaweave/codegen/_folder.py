@@ -6,6 +6,7 @@ import fcntl
 import hashlib
 import json
 import os
+import reprlib
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,10 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megaweave import _memory
+
 METADATA = "megaweave.json"
 FORMAT = 1
 
 _SIGNED = {"model_type": str, "model_class": str, "module": str, "inputs": dict, "files": dict}
+# What a byte of a file takes at most, decoded and parsed.
+_READ_GROWTH = 64
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -31,6 +36,9 @@ def _signature(metadata: dict[str, Any]) -> str:
 
 def _read(path: Path) -> str:
     """Other line ends or a byte-order mark, as a checkout on Windows has them, are no edit."""
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
+    _memory.check(_READ_GROWTH * path.stat().st_size, path)
     return path.read_text(encoding="utf-8-sig", errors="surrogateescape")
 
 
@@ -53,15 +61,20 @@ def read_metadata(folder: Path) -> dict[str, Any]:
     path = folder / METADATA
     if not path.is_file():
         raise ValueError(f"{folder} is not a generated folder: it has no {METADATA}")
+    text = _read(path)
     try:
-        metadata = json.loads(_read(path))
-    except ValueError as error:
+        metadata = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if not isinstance(metadata, dict) or "format" not in metadata:
         raise ValueError(f"{path} is damaged: it has no format version")
     if metadata["format"] != FORMAT:
-        raise ValueError(f"{path} has format {metadata['format']!r}; this version reads {FORMAT}")
+        found = reprlib.repr(metadata["format"])
+        raise ValueError(f"{path} has format {found}; this version reads {FORMAT}")
     complete = all(isinstance(metadata.get(key), kind) for key, kind in _SIGNED.items())
+    complete = complete and all(
+        isinstance(text, str) for key in ("inputs", "files") for text in metadata[key].values()
+    )
     if not complete or metadata.get("signature") != _signature(metadata):
         raise ValueError(f"{path} was edited: its signature does not match its contents")
     if not metadata["module"].isidentifier() or any("/" in name for name in metadata["files"]):
@@ -69,11 +82,13 @@ def read_metadata(folder: Path) -> dict[str, Any]:
     return metadata
 
 
-def _edited(folder: Path, metadata: dict[str, Any]) -> list[str]:
+def _edited(folder: Path, *digests: dict[str, str]) -> list[str]:
+    """Those of the first `digests` whose contents have none of them."""
     return [
         f"{folder / name} was edited"
-        for name, expected in metadata["files"].items()
-        if (folder / name).exists() and digest(_read(folder / name)) != expected
+        for name in digests[0]
+        if (folder / name).exists()
+        and digest(_read(folder / name)) not in [each.get(name) for each in digests]
     ]
 
 
@@ -81,9 +96,9 @@ def problems(folder: Path, draft: Draft) -> list[str]:
     """Why the folder is not what `draft` would write. Empty if it is."""
     try:
         metadata = read_metadata(folder)
+        found = _edited(folder, metadata["files"])
     except ValueError as error:
         return [str(error)]
-    found = _edited(folder, metadata)
     found += [f"{folder / n} is missing" for n in metadata["files"] if not (folder / n).exists()]
     for name, now in draft.inputs.items():
         if (then := metadata["inputs"].get(name)) == now:
@@ -113,7 +128,8 @@ def _replaceable(folder: Path, draft: Draft, force: bool) -> set[str]:
         return names
     try:
         metadata = read_metadata(folder)
-        edits = _edited(folder, metadata)
+        # Another writer may be half done.
+        edits = _edited(folder, metadata["files"], draft.metadata["files"])
         others = sorted(names - {METADATA, *metadata["files"]})
         edits += [f"{folder / n} was not generated" for n in others if (folder / n).exists()]
         names.update(metadata["files"])
@@ -124,18 +140,17 @@ def _replaceable(folder: Path, draft: Draft, force: bool) -> set[str]:
     return names
 
 
-def _exchange(new: Path, folder: Path) -> None:
+def _exchange(new: Path, folder: Path, names: set[str]) -> None:
     exchange = getattr(ctypes.CDLL(None), "renameat2", None)
     if exchange and not exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(folder), _RENAME_EXCHANGE):
         return
-    # The file system cannot swap two names. Readers that take the lock still see no gap.
-    old = new.with_name("old")
-    folder.rename(old)
-    try:
-        new.rename(folder)
-    except BaseException:
-        old.rename(folder)
-        raise
+    # The file system cannot swap two names, and may have no locks. While the folder was moved away,
+    # another writer could take its name, and the user's own files would be lost.
+    for name in sorted(names, key=lambda name: name == METADATA):
+        if (new / name).exists():
+            (new / name).replace(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -170,7 +185,7 @@ def publish(folder: Path, draft: Draft, force: bool) -> bool:
                     file.flush()
                     os.fsync(file.fileno())
             try:
-                _exchange(new, folder) if exists else new.rename(folder)
+                _exchange(new, folder, replaced) if exists else new.rename(folder)
             except OSError:
                 # Without a lock, a rank on another host may have been first.
                 if problems(folder, draft):

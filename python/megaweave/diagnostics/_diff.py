@@ -1,73 +1,38 @@
-"""Where two dumps part.
-
-A tensor's valid rows on all ranks, one rank after the other, are the same array whatever the number
-of ranks: tokens are in the order of the batch, and an expert's rows in that of their tokens.
-"""
+"""Where two dumps part, and whether they were compared in full."""
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from megaweave.diagnostics._dumps import Call, DumpedTensor, by_origin, place, require
+from megaweave.diagnostics._dumps import Call, DumpedTensor, by_origin, place
+from megaweave.diagnostics._files import require
+from megaweave.diagnostics._sheet import NotComparable, Sheet, modulus
 from megaweave.diagnostics._text import count, plain
 
-Pieces = list[DumpedTensor]
+
+def _differing_owners(a: Sheet, b: Sheet, version: int) -> list[str | None] | None:
+    """Empty if the whole tensors' checksums are equal, and None if they cannot be had."""
+    ours, theirs = a.checksums(version), b.checksums(version)
+    if ours is None or theirs is None or len(a.dtypes | b.dtypes) > 1:
+        return None
+    if (sum(ours.values()) - sum(theirs.values())) % modulus(version) == 0:
+        return []
+    return [owner for owner in [*ours, *theirs] if ours[owner] != theirs[owner]]
 
 
-class _NotComparable(Exception):
-    """Says why."""
+def _have_equal_pieces(a: Sheet, b: Sheet) -> bool:
+    ours, theirs = ([(p.origin, p.dtype, p._checksum_of(2)) for p in s.pieces] for s in (a, b))
+    return a.layout() == b.layout() and ours == theirs and all(None not in each for each in ours)
 
 
-class _Sheet:
-    """The pieces of one tensor as one array."""
-
-    def __init__(self, pieces: Pieces) -> None:
-        self.pieces = sorted(pieces, key=lambda piece: (piece.rank, piece.origin))
-        self.column = min(piece.origin[1] for piece in pieces)
-        width = max(piece.origin[1] + piece.shape[1] for piece in pieces) - self.column
-        self.rows = []  # The first of each piece. Rows that no piece covers drop out.
-        height = 0
-        for _, own in itertools.groupby(self.pieces, lambda piece: piece.rank):
-            reached = 0
-            for piece in own:
-                self.rows.append(height - max(0, reached - piece.origin[0]))
-                height = max(height, self.rows[-1] + piece.shape[0])
-                reached = max(reached, piece.origin[0] + piece.shape[0])
-        self.shape = height, width
-        self.is_stored = all(piece._key for piece in pieces)
-
-    def values(self) -> Any:
-        numpy = require("numpy")
-        arrays: list[Any] = [piece.values() for piece in self.pieces]
-        whole = numpy.zeros(self.shape, arrays[0].dtype)
-        for piece, row, array in zip(self.pieces, self.rows, arrays, strict=True):
-            column = piece.origin[1] - self.column
-            whole[row : row + piece.shape[0], column : column + piece.shape[1]] = array
-        return whole
-
-    def checksums(self) -> dict[str | None, int]:
-        sums: dict[str | None, int] = defaultdict(int)
-        for piece in self.pieces:
-            sums[piece.owner] = (sums[piece.owner] + piece._checksum) % (1 << 64)
-        return sums
-
-    def piece_at(self, row: int) -> tuple[DumpedTensor, int]:
-        """A piece that covers `row`, and the first row of its owner."""
-        spans = list(zip(self.pieces, self.rows, strict=True))
-        piece = next(p for p, first in spans if first <= row < first + p.shape[0])
-        return piece, min(r for p, r in spans if (p.rank, p.owner) == (piece.rank, piece.owner))
-
-    def one_copy(self) -> _Sheet | None:
-        """The first rank's part, if every rank has the same."""
-        ranks = [_Sheet(list(own)) for _, own in itertools.groupby(self.pieces, lambda p: p.rank)]
-        alike = all(
-            (r.shape, r.checksums()) == (ranks[0].shape, ranks[0].checksums()) for r in ranks
-        )
-        return ranks[0] if alike else None
+def _one_copy(sheet: Sheet) -> Sheet | None:
+    """The first rank's part, if every rank is known to have the same."""
+    first, *others = sheet.by_rank()
+    alike = all(o.shape == first.shape and _differing_owners(first, o, 2) == [] for o in others)
+    return first if alike else None
 
 
 @dataclass
@@ -78,28 +43,44 @@ class Comparison:
     passed_over: Counter[str] = field(default_factory=Counter)
     findings: list[str] = field(default_factory=list)
 
-    def _by_checksum(self, a: _Sheet, b: _Sheet) -> str | None:
-        if a.pieces[0].tile is not None:
-            raise _NotComparable("over the size cap")
-        ours, theirs = a.checksums(), b.checksums()
-        if (sum(ours.values()) - sum(theirs.values())) % (1 << 64) == 0:
+    @property
+    def is_complete(self) -> bool:
+        return not any(self.passed_over.values())
+
+    def _by_checksum(self, a: Sheet, b: Sheet) -> str | None:
+        if (a.overlaps() or b.overlaps()) and set(a.layout()) != set(b.layout()):
+            raise NotComparable("over the size cap")
+        owners = _differing_owners(a, b, 2)
+        if owners == []:
             return None
-        if self.rtol or self.atol or a.pieces[0].dtype != b.pieces[0].dtype:
-            raise _NotComparable("over the size cap")
-        owner = next(o for o in [*ours, *theirs] if ours[o] != theirs[o])
-        where = f", {owner}" if owner else ""
+        owners = owners or _differing_owners(a, b, 1)
+        if not owners or self.rtol or self.atol:
+            raise NotComparable("over the size cap")
+        where = f", {owners[0]}" if owners[0] else ""
         return f"{where}: the checksums differ; raise max_tensor_bytes to see the element"
 
-    def _by_value(self, a: _Sheet, b: _Sheet) -> str | None:
+    def _differs(self, ours: Any, theirs: Any) -> Any:
+        """NaN equals NaN. Integers, such as the ids of experts, get no tolerance."""
+        numpy = require("numpy")
+        with numpy.errstate(all="ignore"):
+            differs = ours != theirs
+            if "f" not in (ours.dtype.kind, theirs.dtype.kind):
+                return differs
+            if self.rtol or self.atol:
+                differs &= ~numpy.isclose(
+                    ours.astype("f8"), theirs.astype("f8"), self.rtol, self.atol
+                )
+            else:
+                differs |= numpy.signbit(ours) != numpy.signbit(theirs)
+            return differs & ((ours == ours) | (theirs == theirs))
+
+    def _by_value(self, a: Sheet, b: Sheet) -> str | None:
         numpy = require("numpy")
         ours, theirs = a.values(), b.values()
+        differs = self._differs(ours, theirs)
+        if not differs.any():
+            return None
         with numpy.errstate(all="ignore"):
-            differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))
-            if self.rtol or self.atol:
-                wide = ours.astype("f8"), theirs.astype("f8")
-                differs &= ~numpy.isclose(*wide, self.rtol, self.atol)
-            if not differs.any():
-                return None
             most = abs(ours[differs].astype("f8") - theirs[differs]).max()
         row, column = divmod(int(differs.argmax()), a.shape[1])
         (piece, first), (other, _) = a.piece_at(row), b.piece_at(row)
@@ -111,29 +92,51 @@ class Comparison:
             + ("" if numpy.isnan(most) else f", by up to {most:.3g}")
         )
 
-    def _tensor(self, a: _Sheet, b: _Sheet, same_ranks: bool) -> str | None:
+    def _have_close_sums(self, a: Sheet, b: Sheet) -> bool:
+        """Whether the ranks hold partial sums of one tensor, as of a replicated weight's gradient."""
+        parts = a.by_rank(), b.by_rank()
+        if not (a.is_stored and b.is_stored) or len({p.shape for p in parts[0] + parts[1]}) > 1:
+            return False
+        with require("numpy").errstate(all="ignore"):
+            ours, theirs = (sum(part.values().astype("f8") for part in own) for own in parts)
+        return not self._differs(ours, theirs).any()
+
+    def _tensor(self, a: Sheet, b: Sheet, same_ranks: bool) -> str | None:
         if a.shape != b.shape and not same_ranks:
-            ours, theirs = a.one_copy(), b.one_copy()
+            ours, theirs = _one_copy(a), _one_copy(b)
             if ours and theirs and ours.shape == theirs.shape:
                 a, b = ours, theirs
+            elif a.pieces[0].io == "output" and self._have_close_sums(a, b):
+                return None
             elif a.pieces[0].io == "output":
-                raise _NotComparable("shaped by the number of ranks")
+                raise NotComparable("shaped by the number of ranks")
+            elif a.checksums() is None or b.checksums() is None:
+                raise NotComparable("over the size cap")
         if a.shape != b.shape:
             return f": its shape is {a.shape} in A and {b.shape} in B"
-        return self._by_value(a, b) if a.is_stored and b.is_stored else self._by_checksum(a, b)
+        if a.column != b.column:
+            raise NotComparable("of which the dumps hold other columns")
+        try:
+            return self._by_value(a, b) if a.is_stored and b.is_stored else self._by_checksum(a, b)
+        except NotComparable:
+            if _have_equal_pieces(a, b):
+                return None
+            raise
 
     def _differences(self, a: Call, b: Call) -> Iterator[tuple[DumpedTensor, str]]:
-        a, b = _comparable_ranks(a, b)
-        if any(launch.outcome == "skipped" for launch in a + b):
-            self.passed_over["skipped launches"] += 1
-            return
         same_ranks = [launch.rank for launch in a] == [launch.rank for launch in b]
         ours, theirs = by_origin(a), by_origin(b)
-        self.passed_over["tensors in one dump only"] += len(ours.keys() ^ theirs.keys())
-        for key in filter(theirs.__contains__, ours):
+        shared = [key for key in ours if key in theirs]
+        # Only a launch on several ranks has tasks that send its inputs.
+        names = {name for _, _, name in shared}
+        self.passed_over["tensors in one dump only"] += sum(
+            same_ranks or io == "output" or name not in names
+            for _, io, name in ours.keys() ^ theirs.keys()
+        )
+        for key in shared:
             try:
-                found = self._tensor(_Sheet(ours[key]), _Sheet(theirs[key]), same_ranks)
-            except _NotComparable as reason:
+                found = self._tensor(Sheet(ours[key]), Sheet(theirs[key]), same_ranks)
+            except NotComparable as reason:
                 self.passed_over[f"tensors {reason}"] += 1
                 continue
             self.compared += 1
@@ -142,6 +145,26 @@ class Comparison:
                 yield tensor, f"{a[0].title()}: {place(tensor)}{found}"
         for file in filter(None, (launch.file for launch in a + b)):
             file.forget()
+
+    def _parts(self, whole_a: Call, whole_b: Call) -> bool:
+        """Notes what differs in two launches, and says whether their results do."""
+        a, b = _comparable_ranks(whole_a, whole_b)
+        self.passed_over["ranks' launches in one dump only"] += len(whole_a + whole_b) - len(a + b)
+        if any(launch.outcome == "skipped" for launch in a + b):
+            self.passed_over["skipped launches"] += 1
+            return False
+        for tensor, words in self._differences(a, b):
+            if tensor.io == "output":
+                self.findings.append(f"First stage that differs: {words}")
+                return True
+            if not self.findings:
+                self.findings.append(f"First difference: {words}")
+        fails_in_a, fails_in_b = (any(l.outcome != "done" for l in call) for call in (a, b))
+        if fails_in_a != fails_in_b:
+            self.findings.append(f"{a[0].title()} failed in {'A' if fails_in_a else 'B'} only")
+            return True
+        self.passed_over["the ends of failed launches"] += fails_in_a
+        return False
 
     def run(self, a: list[Call], b: list[Call]) -> None:
         """Pairs the nth launch of a kernel with the nth. It stops at the first stage that parts."""
@@ -153,13 +176,8 @@ class Comparison:
         for call in a:
             if not (others := waiting[call[0].kernel, call[0].direction]):
                 self.passed_over["launches in A only"] += 1
-                continue
-            for tensor, words in self._differences(call, others.pop()):
-                if tensor.io == "output":
-                    self.findings.append(f"First stage that differs: {words}")
-                    return
-                if not self.findings:
-                    self.findings.append(f"First difference: {words}")
+            elif self._parts(call, others.pop()):
+                return
         self.passed_over["launches in B only"] += sum(map(len, waiting.values()))
         if not self.compared:
             raise ValueError(f"the dumps have nothing to compare. {self._omissions()}")
@@ -169,7 +187,11 @@ class Comparison:
         return f"Not compared: {'; '.join(items)}." if items else ""
 
     def describe(self) -> str:
-        verdict = self.findings or [f"The dumps agree in {count(self.compared, 'tensor')}."]
+        tensors = count(self.compared, "tensor")
+        undecided = f"Undecided: no difference in {tensors}, but the rest may differ."
+        verdict = self.findings or [
+            f"The dumps agree in {tensors}." if self.is_complete else undecided
+        ]
         return "\n".join(map(plain, filter(None, [*verdict, self._omissions()])))
 
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megaweave._errors import Error
-from megaweave.diagnostics import _files
-from megaweave.diagnostics._files import Damage, blaming, get, get_or_none
+from megaweave import _memory
+from megaweave.diagnostics import _checksum, _files
+from megaweave.diagnostics._files import Damage, blaming, get, get_or_none, require
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-VERSION = 1
+VERSION = 2
+_CHECKSUMS = {1: _checksum.of_version_1, 2: _checksum.of}
 _DTYPES = {
     "float32": ("F32", "<f4"),
     "bfloat16": ("BF16", "<u2"),
@@ -24,15 +24,6 @@ _DTYPES = {
     "int64": ("I64", "<i8"),
     "byte": ("U8", "u1"),
 }
-
-
-def require(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError:
-        raise Error(
-            f"reading a dump's values needs {name}: install megaweave with its extra [diagnostics]"
-        ) from None
 
 
 class _File:
@@ -48,6 +39,8 @@ class _File:
     def read(self, key: str, dtype: str, shape: tuple[int, int]) -> NDArray[Any]:
         numpy, safetensors = require("numpy"), require("safetensors")
         if self._tensors is None:
+            # It copies the data, and ends the process if there is no memory for that.
+            _memory.check(3 * self.path.stat().st_size, self.path)
             # Its loader for NumPy knows no bfloat16.
             try:
                 self._tensors = dict(safetensors.deserialize(self.path.read_bytes()))
@@ -58,18 +51,6 @@ class _File:
             raise Damage(f"it lacks {key!r}, as the manifest describes it")
         values: NDArray[Any] = numpy.frombuffer(found["data"], _DTYPES[dtype][1]).reshape(shape)
         return values
-
-
-def _checksum(values: NDArray[Any], first_column: int) -> int:
-    """As the library computes it, a few rows at a time."""
-    numpy = require("numpy")
-    weights = 2 * numpy.arange(first_column, first_column + values.shape[1], dtype="u8") + 1
-    total, rows = 0, max(1, (1 << 16) // values.shape[1])
-    for row in range(0, len(values), rows):
-        bits = values[row : row + rows].view(f"u{values.itemsize}").astype("u8")
-        bits *= numpy.uint64(0x9E3779B97F4A7C15)
-        total += int(((bits ^ bits >> numpy.uint64(32)) * weights).sum())
-    return total % (1 << 64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,17 +85,29 @@ class DumpedTensor:
     _stage_index: int = field(repr=False)
     _firsts: dict[str, tuple[int, int]] = field(repr=False)
     _checksum: int = field(repr=False)
+    _version: int = field(repr=False)
     _key: str | None = field(repr=False)
     _file: _File | None = field(repr=False)
 
-    def values(self) -> NDArray[Any] | None:
-        """A NumPy array, with bfloat16 widened to float32. None if it was over the size cap."""
+    def _stored(self) -> NDArray[Any] | None:
         if self._key is None or self._file is None:
             return None
         with blaming(self._file.path):
             values = self._file.read(self._key, self.dtype, self.shape)
-            if _checksum(values, self.origin[1]) != self._checksum:
+            if _CHECKSUMS[self._version](values, self.origin) != self._checksum:
                 raise Damage(f"{self._key!r} does not have the manifest's checksum")
+        return values
+
+    def _checksum_of(self, version: int) -> int | None:
+        if version == self._version:
+            return self._checksum
+        values = self._stored()
+        return None if values is None else _CHECKSUMS[version](values, self.origin)
+
+    def values(self) -> NDArray[Any] | None:
+        """A NumPy array, with bfloat16 widened to float32. None if it was over the size cap."""
+        if (values := self._stored()) is None:
+            return None
         if self.dtype == "bfloat16":
             widened: NDArray[Any] = (values.astype("<u4") << 16).view("<f4")
             return widened
@@ -150,13 +143,19 @@ def _pair(record: object, key: str, least: int = 0) -> tuple[int, int]:
     return items[0], items[1]
 
 
-def _tensor(launch: Launch, entry: Any) -> DumpedTensor:
+def _tensor(launch: Launch, entry: Any, version: int) -> DumpedTensor:
     finite, nan, inf = (get(entry, key, int) for key in ("finite", "nan", "inf"))
     least, most, mean = (get(entry, k, float) if finite else None for k in ("min", "max", "mean"))
     key, checksum = get_or_none(entry, "key", str), get(entry, "checksum", str)
     if get(entry, "dtype", str) not in _DTYPES or get(entry, "io", str) not in ("input", "output"):
         raise Damage(f"a tensor is an {entry.get('io')!r} of dtype {entry['dtype']!r}")
-    if not checksum or set(checksum) - set("0123456789abcdef") or (key and not launch.file):
+    if min(finite, nan, inf) < 0:
+        raise Damage(f"tensor {key!r} has a negative count")
+    if (
+        not 0 < len(checksum) <= 16
+        or set(checksum) - set("0123456789abcdef")
+        or (key is not None and not (key and launch.file))
+    ):
         raise Damage(f"tensor {key!r} lacks its checksum or its file")
     return DumpedTensor(
         launch.rank,
@@ -178,6 +177,7 @@ def _tensor(launch: Launch, entry: Any) -> DumpedTensor:
         get(entry, "stage_index", int),
         {kind: _pair(entry, f"first_{kind}") for kind in ("nan", "inf") if entry[kind]},
         int(checksum, 16),
+        version,
         key,
         launch.file,
     )
@@ -198,11 +198,11 @@ def _file(folder: Path, record: dict[str, Any]) -> _File | None:
 
 
 def _manifest(path: Path) -> tuple[str, list[Launch]]:
-    document = _files.decode(path.read_bytes(), path)
+    document = _files.load(path)
     if not isinstance(document, dict) or document.get("format") != "megaweave dump":
         raise ValueError(f"{path} is not the manifest of a dump")
     with blaming(path):
-        _files.check_version(document, VERSION, path)
+        version = _files.check_version(document, VERSION, path)
         launches = []
         for record in get(document, "launches", list):
             launch = Launch(
@@ -216,7 +216,7 @@ def _manifest(path: Path) -> tuple[str, list[Launch]]:
                 get(document, "level", str),
                 _file(path.parent, record),
             )
-            launch.tensors = [_tensor(launch, entry) for entry in get(record, "tensors", list)]
+            launch.tensors = [_tensor(launch, e, version) for e in get(record, "tensors", list)]
             launches.append(launch)
         return get(document, "session", str), launches
 

@@ -4,16 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import importlib
 import json
-import math
 import os
+import reprlib
 import secrets
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from megaweave import _memory
+from megaweave._errors import Error
+
 _T = TypeVar("_T")
+
+# What a byte of a trace takes once it is parsed, and what a list or an object takes at most.
+_PARSED_GROWTH = 8
+_CONTAINER_BYTES = 200
+
+# Integers have 64 bits. No statistic or time is beyond the range of float32.
+_LARGEST = {int: 1 << 64, float: 1e39}
+
+
+def require(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        raise Error(
+            f"reading a dump's values needs {name}: install megaweave with its extra [diagnostics]"
+        ) from None
 
 
 class Damage(Exception):
@@ -28,6 +48,10 @@ def blaming(name: object) -> Iterator[None]:
         raise ValueError(f"{name} is damaged: {damage}") from None
 
 
+def _excerpt(record: object) -> str:
+    return reprlib.repr(record)[:120]
+
+
 def get(record: object, key: str, kind: type[_T]) -> _T:
     value = record.get(key) if isinstance(record, dict) else None
     # Tools that rewrite JSON do not keep 1.0 and 1 apart.
@@ -35,8 +59,10 @@ def get(record: object, key: str, kind: type[_T]) -> _T:
         value = float(value)
     if kind is int and isinstance(value, float) and value.is_integer():
         value = int(value)
-    if not isinstance(value, kind) or (isinstance(value, float) and not math.isfinite(value)):
-        raise Damage(f'"{key}" is missing or no {kind.__name__} in {str(record)[:120]}')
+    if type(value) is not kind or not isinstance(value, kind):
+        raise Damage(f'"{key}" is missing or no {kind.__name__} in {_excerpt(record)}')
+    if isinstance(value, (int, float)) and not abs(value) <= _LARGEST.get(kind, 1):
+        raise Damage(f'"{key}" is out of range in {_excerpt(record)}')
     return value
 
 
@@ -44,18 +70,33 @@ def get_or_none(record: dict[str, Any], key: str, kind: type[_T]) -> _T | None:
     return None if record.get(key) is None else get(record, key, kind)
 
 
-def check_version(record: object, newest: int, name: object) -> None:
+def get_time(record: object, key: str) -> float:
+    """In microseconds, of which the nanoseconds fit 64 bits."""
+    if abs(value := get(record, key, float)) > 2**63 / 1000:
+        raise Damage(f'"{key}" is {value} microseconds')
+    return value
+
+
+def check_version(record: object, newest: int, name: object) -> int:
     version = get(record, "version", int)
     if not 1 <= version <= newest:
         raise ValueError(f"{name} has format version {version}, and this reads up to {newest}")
+    return version
 
 
-def decode(data: bytes, name: object) -> Any:
+def load(path: Path) -> Any:
     """JSON in any Unicode encoding, gzipped or not."""
+    with path.open("rb") as file:
+        try:
+            stream: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            data = _memory.read(stream, path, _PARSED_GROWTH)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{path} is damaged, or not JSON: {error}") from None
+    _memory.check(_CONTAINER_BYTES * (data.count(b"{") + data.count(b"[")), path)
     try:
-        return json.loads(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data, strict=False)
-    except (ValueError, OSError, EOFError, RecursionError, zlib.error) as error:
-        raise ValueError(f"{name} is damaged, or not JSON: {error}") from None
+        return json.loads(data, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged, or not JSON: {error}") from None
 
 
 def encode_path(path: str | os.PathLike[str]) -> bytes:

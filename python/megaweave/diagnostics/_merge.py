@@ -34,7 +34,7 @@ class _Part:
 
 
 def _load(path: Path) -> _Part:
-    document = _files.decode(path.read_bytes(), path)
+    document = _files.load(path)
     if isinstance(document, list):
         document = {"traceEvents": document}
     processes = _trace.processes(document, path)

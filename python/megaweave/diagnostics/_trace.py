@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from megaweave.diagnostics._files import Damage, blaming, check_version, get, get_or_none
+from megaweave.diagnostics._files import Damage, blaming, check_version, get, get_or_none, get_time
 
 VERSION = 1
 MOST_WORKERS = 4096
@@ -123,7 +123,7 @@ def processes(document: Any, name: object) -> list[dict[str, Any]]:
 
 
 def _span(event: dict[str, Any]) -> tuple[float, float]:
-    begin, length = get(event, "ts", float), get(event, "dur", float)
+    begin, length = get_time(event, "ts"), get_time(event, "dur")
     if length < 0:
         raise Damage(f"an event lasts {length} microseconds")
     return begin, begin + length
@@ -169,7 +169,7 @@ def _add(launch: Launch, event: dict[str, Any], args: dict[str, Any]) -> None:
             size = get(args, "bytes", int)
             launch.puts.append(Put(*route, size, number, tile, worker, begin, end))
         else:
-            since = begin - get(args, "waited", float)
+            since = begin - get_time(args, "waited")
             launch.landings.append(Landing(*route, number, get(args, "after", int), since, begin))
 
 

@@ -120,3 +120,40 @@ def test_of_many_writers_one_writes(tmp_path):
             assert sum(wrote) == 1
             assert problems(tmp_path / "new/out", draft) == []
     assert os.listdir(tmp_path / "new") == ["out"]
+
+
+def test_without_swaps_a_second_writer_loses_nobodys_file(folder, monkeypatch):
+    (folder / "notes.txt").write_text("mine")
+    monkeypatch.setattr(_folder, "_RENAME_EXCHANGE", -1)
+    monkeypatch.setattr(_folder.fcntl, "flock", mock.Mock(side_effect=OSError))
+    overtakers = [lambda: publish(folder, NEWER, force=False)]
+
+    def overtaken(move):
+        def moved(source, target):
+            move(source, target)
+            if overtakers:
+                overtakers.pop()()
+
+        return moved
+
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(type(folder), name, overtaken(getattr(type(folder), name)))
+    publish(folder, NEWER, force=False)
+    assert not overtakers
+    assert problems(folder, NEWER) == []
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "words"),
+    [
+        ("megaweave.json", lambda path: path.write_text("[" * 100000), "is damaged"),
+        ("megaweave.json", lambda path: os.truncate(path, 1 << 40), "is too large"),
+        ("modeling_toy.py", lambda path: os.truncate(path, 1 << 40), "is too large"),
+        ("modeling_toy.py", lambda path: (path.unlink(), os.mkfifo(path)), "is not a regular file"),
+    ],
+)
+def test_a_file_that_cannot_be_read_is_named(folder, name, spoil, words):
+    spoil(folder / name)
+    [problem] = problems(folder, DRAFT)
+    assert f"{name} {words}" in problem

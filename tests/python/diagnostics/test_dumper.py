@@ -219,7 +219,7 @@ def test_a_rank_without_tokens_and_missing_ranks(tmp_path, command):
     one, two = (dump_on(n, tmp_path / str(n), layer.inputs(), layer) for n in (1, 2))
     assert "The dumps agree" in command("dump", "diff", one, two)
     half = dump_on(2, tmp_path / "half", layer.inputs(), layer, ranks=1)
-    assert "The dumps agree" in command("dump", "diff", two, half)
+    assert "launches in one dump only: 2" in command("dump", "diff", two, half, status=3)
     assert "only from ranks [1] of 2" in command("dump", "diff", one, half, status=1)
 
 
@@ -234,7 +234,7 @@ def test_tolerances_and_tensors_over_the_cap(tmp_path, command):
     said = command("dump", "diff", first, capped, status=1)
     assert 'input "gate_up", expert 2: the checksums differ' in said
     assert 'stage "gate_up", output "pre-activation", expert 2, its row 0, column 0' in said
-    assert "over the size cap" in command("dump", "diff", first, capped, "--atol", 0.01)
+    assert "over the size cap" in command("dump", "diff", first, capped, "--atol", 0.01, status=3)
 
 
 @pytest.mark.parametrize("level", ["kernel", "task"])
@@ -276,6 +276,7 @@ def test_a_block_with_a_replicated_gate_on_different_ranks(tmp_path, command, le
     state["x"] = torch.randn(10, 24)
     dump_block(0, 1, DumpConfig(tmp_path / "1", level), state)
     ranks.run(2, dump_block, DumpConfig(tmp_path / "2", level), state)
-    said = command("dump", "diff", tmp_path / "1", tmp_path / "2")
-    assert "tensors shaped by the number of ranks" in said
+    words = "dump", "diff", tmp_path / "1", tmp_path / "2"
+    assert "tensors shaped by the number of ranks" in command(*words, status=3)
+    assert "The dumps agree" in command(*words, "--atol=1e-4")
     assert "No NaN." in command("dump", "show", tmp_path / "2")

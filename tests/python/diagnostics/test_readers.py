@@ -11,11 +11,13 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from megaweave import _memory
 from megaweave.cli import main
 from megaweave.diagnostics import dumper
 from package import commands
 
 SAMPLES = Path(__file__).parent / "samples" / "v1"
+WRONG = [None, True, -1, 0, 2**40, 10**400, 0.5, -1e308, "", "a\nb", "\ud800", [], {}]
 TRACES = [SAMPLES / f"rank{rank}.json.gz" for rank in (0, 1)]
 
 
@@ -134,6 +136,8 @@ def test_a_trace_that_an_editor_has_saved(tmp_path, command, encoding):
         (lambda text: b'{"traceEvents": []}', "no trace of Megaweave's"),
         (lambda text: text.replace(b'"version":1', b'"version":2'), "format version 2"),
         (lambda text: text.replace(b'"dur":', b'"dur":-'), "lasts -"),
+        (lambda text: text.replace(b'"dur":', b'"dur":1e30,"was":'), "1e+30 microseconds"),
+        (lambda text: text.replace(b'"workers":', b'"workers":true,"was":'), "no int"),
         (lambda text: text.replace(b'"cat":"launch"', b'"cat":"lunch"'), "lacks launch"),
     ],
 )
@@ -179,9 +183,9 @@ def fields(value):
             yield from fields(item)
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.randoms(use_true_random=False), st.sampled_from([None, -1, 0, 2**40, 0.5, "", [], {}]))
-def test_no_wrong_field_crashes_a_reader(tmp_path, random, wrong):
+@settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.randoms(use_true_random=False), st.sampled_from(WRONG))
+def test_no_wrong_field_crashes_a_reader(tmp_path, capsys, random, wrong):
     folder = shutil.copytree(SAMPLES / "good" / "rank0-window0", tmp_path, dirs_exist_ok=True)
     manifest = folder / "manifest.json"
     for path, document in ((folder / "t", sample(0)), (manifest, json.loads(manifest.read_text()))):
@@ -194,4 +198,30 @@ def test_no_wrong_field_crashes_a_reader(tmp_path, random, wrong):
         ("dump", "show", folder),
         ("dump", "diff", folder, SAMPLES / "nan"),
     ):
-        assert main(list(map(str, words))) in (0, 1)
+        assert main(list(map(str, words))) in (0, 1, 3)
+        assert capsys.readouterr().err.count("\n") <= 1
+
+
+def test_a_trace_beyond_the_memory_cap_is_refused(tmp_path):
+    (tmp_path / "big.gz").write_bytes(gzip.compress(b" " * (4 << 20)) * 400)
+    script = (
+        "import resource, sys; from megaweave import cli; sys.stderr = sys.stdout\n"
+        "resource.setrlimit(resource.RLIMIT_AS, (256 << 20, 256 << 20))\n"
+        "print(cli.main(['trace', 'summary', 'big.gz']))"
+    )
+    refusal, status = commands.run(sys.executable, "-c", script, cwd=tmp_path).splitlines()
+    assert "big.gz is too large" in refusal
+    assert status == "1"
+
+
+@pytest.mark.parametrize(
+    ("line", "limit"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_cgroups_limit_counts_as_a_cap(tmp_path, monkeypatch, command, line, limit):
+    files = {"/proc/self/cgroup": line, f"/sys/fs/cgroup/{limit}": str(20 << 20)}
+    monkeypatch.setattr(_memory, "_text", lambda path: files.get(str(path), ""))
+    (tmp_path / "lists.json").write_text("[" + "[]," * 300000 + "[]]")
+    assert "too large for the 20 MiB" in command(
+        "trace", "summary", tmp_path / "lists.json", status=1
+    )

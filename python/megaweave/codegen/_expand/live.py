@@ -23,6 +23,13 @@ _FIXED = (type, ModuleType, enum.Enum, re.Pattern, types.GenericAlias, types.Uni
 _VALUE_MODULES = ("datetime", "fractions", "operator", "pathlib", "typing", "_struct")
 _VALUE_TYPES = ("decimal.Decimal", "torch.device", "torch.dtype", "torch.Size")
 _CONTAINERS = (list, tuple, set, frozenset, deque)
+_ARRAY_PACKAGES = ("numpy", "torch")
+# Special methods that no expression runs, or that dataclasses write.
+_PASSIVE_METHODS = {
+    f"__{name}__"
+    for name in "init post_init new del call eq hash repr setattr delattr replace getstate setstate "
+    "getnewargs reduce annotate_func".split()
+}
 
 
 def package_of(name: str) -> str:
@@ -70,6 +77,37 @@ def is_flat(value: object) -> bool:
     if isinstance(value, dict | types.MappingProxyType):
         return not hasattr(value, "__missing__") and is_stateless((*value, *value.values()))
     return isinstance(value, _CONTAINERS) and is_stateless(tuple(value))
+
+
+def _has_reading_code(kind: type) -> bool:
+    return package_of(kind.__module__) not in _ARRAY_PACKAGES and any(
+        isinstance(member, property | functools.cached_property)
+        if not name.startswith("__")
+        else isinstance(member, FunctionType) and name not in _PASSIVE_METHODS
+        for name, member in vars(kind).items()
+    )
+
+
+def reacts(value: object) -> bool:
+    """Whether iterating it, indexing it or asking for an attribute may change it or a part."""
+    pending, seen = [value], {id(value)}
+    for each in pending:
+        if is_stateless(each) or isinstance(each, FunctionType):
+            continue
+        kind = type(each)
+        if hasattr(kind, "__next__") or hasattr(kind, "__missing__"):
+            return True
+        if any(map(_has_reading_code, kind.__mro__)):
+            return True
+        parts = [*getattr(each, "__dict__", {}).values()]
+        parts += [getattr(each, name, None) for name in getattr(kind, "__slots__", ())]
+        if isinstance(each, dict | types.MappingProxyType):
+            parts += [*each, *each.values()]
+        elif isinstance(each, _CONTAINERS):
+            parts += each
+        pending += [part for part in parts if id(part) not in seen]
+        seen.update(map(id, parts))
+    return False
 
 
 def literal(node: ast.AST | None) -> Any:

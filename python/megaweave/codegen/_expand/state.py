@@ -17,6 +17,8 @@ class Effect(enum.Enum):
     READS = enum.auto()
     # Hands the object, or a part of it, to code that might change it or compare its identity.
     EXPOSES = enum.auto()
+    # Iterates it, indexes it or the like, which may run code that changes it then and there.
+    OPERATES = enum.auto()
     WRITES = enum.auto()
 
 
@@ -38,6 +40,26 @@ def _called(call: ast.Call) -> str:
     return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
 
 
+def _only_holds(statement: Statement, node: ast.AST) -> bool:
+    """Whether the expression around `node` takes the object as it is, without looking inside."""
+    for parent, child in statement.names.ancestors(node):
+        match parent:
+            case ast.List() | ast.Tuple() | ast.Set():
+                continue
+            case ast.Dict() if (None, child) not in zip(parent.keys, parent.values, strict=True):
+                continue
+            case ast.Assign():
+                return not any(isinstance(each, ast.List | ast.Tuple) for each in parent.targets)
+            case ast.Compare():
+                return all(isinstance(each, ast.Is | ast.IsNot) for each in parent.ops)
+            case ast.Call():
+                return _called(parent) not in ("len", "bool")
+            case ast.keyword():
+                return parent.arg is not None
+        return isinstance(parent, ast.AnnAssign | ast.Return | ast.arguments | Function)
+    return True
+
+
 def _effect(statement: Statement, node: ast.AST, value: object) -> Effect:
     """What the expression around `node` may do to the object `value`."""
     parents = statement.names.parents
@@ -54,6 +76,14 @@ def _effect(statement: Statement, node: ast.AST, value: object) -> Effect:
         if discarded or top.attr in _WRITING_METHODS:
             return Effect.WRITES
         return Effect.READS if stateless else Effect.EXPOSES
+    if not (flat or stateless):
+        # A comprehension's body gets the elements, as a called function would.
+        is_walked = any(
+            isinstance(parent, ast.comprehension) and child is parent.iter
+            for parent, child in statement.names.ancestors(node)
+        )
+        if is_walked or (not _only_holds(statement, node) and live.reacts(value)):
+            return Effect.OPERATES
     match up:
         case _ if stateless:
             reads = True
@@ -195,7 +225,7 @@ class _Checker:
             for runner in self._runners(mention, effect):
                 replayed = (runner.module, runner.statement) in self.copied
                 harmless_call = callable(value) and replayed and live.is_cache(value)
-                unchanged = intact and (replayed or mention.deferred)
+                unchanged = intact and (replayed or mention.deferred or effect is Effect.OPERATES)
                 if effect is Effect.WRITES or not (unchanged or harmless_call):
                     verb = "changes" if effect is Effect.WRITES else "may change"
                     raise definition.refusal(f"{runner.place} {verb} {name} at import")
@@ -296,7 +326,9 @@ class _Checker:
                 return callee.name if _writes_globals(callee, home[1]) else ""
             discarded = parent and isinstance(statement.names.parents.get(parent), ast.Expr)
             return owner if discarded and not replayed else ""
-        return owner if _effect(statement, node, value) is Effect.WRITES else ""
+        effect = _effect(statement, node, value)
+        operates = effect is Effect.OPERATES and self.program.is_near(owner) and live.reacts(value)
+        return owner if effect is Effect.WRITES or operates else ""
 
 
 def _writes_globals(module: Module, name: str) -> bool:
