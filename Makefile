@@ -5,6 +5,7 @@ JOBS ?= $(shell nproc)
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/megaweave
 VENV := $(CACHE)/venv
 export CUTLASS_DIR ?= $(CACHE)/cutlass
+export MW_UCX_VERSIONS ?= $(CACHE)/ucx
 PYTHON = $(VENV)/bin/python
 CLANG = -DCMAKE_C_COMPILER=clang-14 -DCMAKE_CXX_COMPILER=clang++-14
 
@@ -45,6 +46,7 @@ tools-build:
 tools-test:
 	@scripts/install-system build python test
 	@scripts/install-cutlass "$(CUTLASS_DIR)"
+	@scripts/install-ucx "$(MW_UCX_VERSIONS)"
 
 tools-lint: tools-test
 	@scripts/install-system lint

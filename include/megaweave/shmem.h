@@ -160,9 +160,12 @@ MW_API mw_status mw_shmem_refuse(mw_shmem *group, const char *reason);
 /* Where `rank`'s copy of `address` is mapped in this process; null for a rank reached over UCX. */
 MW_API mw_status mw_shmem_pointer(mw_shmem *group, const void *address, int rank, void **pointer);
 
-/* `source` is any memory, and may be reused on return. These need no call from `rank`, and wait
- * only while a network is far behind. A signal becomes visible after all that the same thread has
- * put to that rank. What is put to a rank that has left is dropped. */
+/* `source` is any memory, and may be reused on return. What has been put arrives even if this
+ * process then ends. These need no call from `rank`, and over TCP wait only while the network is
+ * behind. A signal becomes visible after all that the same thread has put to that rank.
+ *
+ * What is put to a rank that has left is dropped. A put to one that is known to have died or to be
+ * cut off fails with MW_ERROR_PEER, which does not break the group. */
 MW_API mw_status mw_shmem_put(mw_shmem *group, void *target, const void *source, size_t bytes,
                               int rank);
 MW_API mw_status mw_shmem_put_signal(mw_shmem *group, void *target, const void *source,
@@ -182,9 +185,9 @@ MW_API mw_status mw_shmem_get(mw_shmem *group, void *target, const void *source,
 MW_API mw_status mw_shmem_wait(mw_shmem *group, const uint64_t *signal, mw_comparison comparison,
                                uint64_t value, int from, uint64_t *seen);
 
-/* Waits until all earlier puts and signals of this rank are in place. Those to a rank that has
- * left, died or cannot be reached are dropped, so that a survivor can always finish.
- * A barrier reports that, and so does mw_shmem_check. */
+/* Waits until all earlier puts and signals of this rank are in place, or their rank has ended. If a
+ * rank is cut off and may live on without them, this fails with MW_ERROR_PEER, which does not break
+ * the group. So do mw_shmem_leave and mw_shmem_close, which still leave it. */
 MW_API mw_status mw_shmem_quiet(mw_shmem *group);
 
 #ifdef __cplusplus

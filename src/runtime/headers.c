@@ -153,6 +153,12 @@ static bool lacks_header(const mw_step *step, int rank, mw_shortfall *shortfall)
     return seen < step->number;
 }
 
+static bool is_awaited(void *step, int rank)
+{
+    mw_shortfall shortfall;
+    return lacks_header(step, rank, &shortfall);
+}
+
 static mw_status watch_headers(const mw_workspace *workspace, const mw_step *step,
                                const mw_shortfall *first, int64_t idle_ns)
 {
@@ -162,7 +168,7 @@ static mw_status watch_headers(const mw_workspace *workspace, const mw_step *ste
         if (status != MW_OK && lacks_header(step, rank, &shortfall))
             return status;
     }
-    return mw_watch_deadline(workspace->group, first, idle_ns);
+    return mw_watch_deadline(workspace->group, first, idle_ns, is_awaited, (void *)step);
 }
 
 /* Unlike mw_step_wait, it polls the call's own cancel hook. */

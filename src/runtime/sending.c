@@ -53,13 +53,8 @@ mw_status mw_task_put(const mw_task *task, mw_tensor tensor, void *target, const
     worker->sent_bytes += (int64_t)bytes;
     int64_t began = mw_launch_is_profiled(launch) ? mw_now() : 0;
     mw_status status = MW_OK;
-    if (signal && bytes)
-        status = mw_shmem_put_signal(group, target, source, bytes, signal, (uint64_t)count,
-                                     MW_SIGNAL_ADD, rank);
-    else if (signal)
-        status = mw_shmem_signal(group, signal, (uint64_t)count, MW_SIGNAL_ADD, rank);
-    else if (bytes)
-        status = mw_shmem_put(group, target, source, bytes, rank);
+    if (signal || bytes)
+        status = mw_group_queue_put(group, target, source, bytes, signal, (uint64_t)count, rank);
     if (began)
         mw_probe_put(worker, began,
                      (mw_transfer){(int64_t)bytes, signal ? count : 0, tensor, 0, rank});
@@ -70,8 +65,8 @@ static mw_status signal_part(const mw_worker *worker, mw_tensor tensor, int64_t 
 {
     const mw_launch *launch = worker->launch;
     int64_t began = mw_launch_is_profiled(launch) ? mw_now() : 0;
-    MW_TRY(mw_shmem_signal(launch->workspace->group, our_signals(launch, tensor) + part, 1,
-                           MW_SIGNAL_ADD, rank));
+    MW_TRY(mw_group_queue_put(launch->workspace->group, NULL, NULL, 0,
+                              our_signals(launch, tensor) + part, 1, rank));
     if (began)
         mw_probe_put(worker, began, (mw_transfer){0, 1, tensor, (int32_t)part, rank});
     return MW_OK;

@@ -24,12 +24,24 @@ mw_status mw_watch_timed_out(double timeout, const mw_shortfall *shortfall)
                    shortfall->seen);
 }
 
-mw_status mw_watch_deadline(const mw_shmem *group, const mw_shortfall *shortfall, int64_t idle_ns)
+mw_status mw_watch_deadline(mw_shmem *group, const mw_shortfall *shortfall, int64_t idle_ns,
+                            mw_needs_rank *needs, void *context)
 {
     double timeout = group ? mw_group_timeout(group) : 0;
     if (!group)
         MW_TRY(mw_environment_timeout(&timeout));
-    return (double)idle_ns * 1e-9 < timeout ? MW_OK : mw_watch_timed_out(timeout, shortfall);
+    else if (idle_ns)
+        mw_group_show_wait(group, needs, context);
+    if ((double)idle_ns * 1e-9 < timeout)
+        return MW_OK;
+    mw_status status = mw_watch_timed_out(timeout, shortfall);
+    return group ? mw_group_blame(group, needs, context, shortfall->rank) : status;
+}
+
+static bool is_awaited(void *launch, int rank)
+{
+    mw_shortfall shortfall;
+    return mw_schedule_awaits(launch, rank, &shortfall);
 }
 
 mw_status mw_watch_launch(mw_launch *launch, int64_t idle_ns)
@@ -48,5 +60,5 @@ mw_status mw_watch_launch(mw_launch *launch, int64_t idle_ns)
         if (!first.stage)
             first = shortfall;
     }
-    return first.stage ? mw_watch_deadline(group, &first, idle_ns) : MW_OK;
+    return first.stage ? mw_watch_deadline(group, &first, idle_ns, is_awaited, launch) : MW_OK;
 }

@@ -8,8 +8,10 @@
 /* `cancel` may be null. */
 mw_status mw_watch_cancel(const mw_cancel *cancel);
 
-/* Fails if the wait for `shortfall`, which has seen no progress for `idle_ns`, is over time. */
-mw_status mw_watch_deadline(const mw_shmem *group, const mw_shortfall *shortfall, int64_t idle_ns);
+/* Fails if the wait for `shortfall`, which has seen no progress for `idle_ns`, is over time.
+ * `needs` tells all ranks that are awaited. */
+mw_status mw_watch_deadline(mw_shmem *group, const mw_shortfall *shortfall, int64_t idle_ns,
+                            mw_needs_rank *needs, void *context);
 
 /* The failures of those two. */
 mw_status mw_watch_cancelled(void);

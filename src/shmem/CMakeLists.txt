@@ -1,5 +1,5 @@
 mw_layer(shmem SOURCES access.c address.c admission.c ancestors.c job.c
-         blocks.c collectives.c connections.c group.c
+         blame.c blocks.c collectives.c connections.c group.c
          health.c id.c launcher.c local.c open.c patience.c process.c progress.c receive.c remote.c
          roll.c segment.c siphash.c socket.c star.c step.c stream.c ucx.c vacancy.c vendor.c)
 

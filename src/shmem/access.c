@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/clock.h"
 #include "shmem/local.h"
 #include "shmem/remote.h"
 
@@ -48,11 +49,43 @@ static mw_status send_put(mw_shmem *group, void *target, mw_put *put, int rank)
     return group->peers[rank].transport->put(group, rank, put);
 }
 
+mw_status mw_group_queue_put(mw_shmem *group, void *target, const void *source, size_t bytes,
+                             uint64_t *signal, uint64_t count, int rank)
+{
+    MW_TRY(check_peer(group, rank));
+    mw_put put = {0, source, bytes, MW_NO_SIGNAL, count, MW_SIGNAL_ADD};
+    if (signal)
+        MW_TRY(locate_signal(group, signal, &put.signal));
+    return send_put(group, target, &put, rank);
+}
+
+/* A look at a mapped rank is a system call, so it serves for a tick. */
+static mw_status check_alive(mw_shmem *group, int rank)
+{
+    mw_peer *peer = &group->peers[rank];
+    int64_t now = mw_now_coarse();
+    if (now < peer->trusted_until)
+        return MW_OK;
+    if (peer->transport->presence(group, rank) >= MW_DIED)
+        return mw_group_check_rank(group, rank);
+    if (peer->heap)
+        peer->trusted_until = now + MW_TICK_NS;
+    return MW_OK;
+}
+
+/* The caller's process may end right after it. */
+static mw_status commit_put(mw_shmem *group, void *target, mw_put *put, int rank)
+{
+    MW_TRY(check_alive(group, rank));
+    MW_TRY(send_put(group, target, put, rank));
+    return mw_is_remote(group, rank) ? mw_remote_commit(group, rank) : MW_OK;
+}
+
 mw_status mw_shmem_put(mw_shmem *group, void *target, const void *source, size_t bytes, int rank)
 {
     MW_TRY(check_peer(group, rank));
     mw_put put = {.source = source, .bytes = bytes, .signal = MW_NO_SIGNAL};
-    return send_put(group, target, &put, rank);
+    return commit_put(group, target, &put, rank);
 }
 
 mw_status mw_shmem_put_signal(mw_shmem *group, void *target, const void *source, size_t bytes,
@@ -63,7 +96,7 @@ mw_status mw_shmem_put_signal(mw_shmem *group, void *target, const void *source,
         return mw_fail(MW_ERROR_ARGUMENT, "%d is not an mw_signal_op", (int)op);
     mw_put put = {.source = source, .bytes = bytes, .value = value, .op = op};
     MW_TRY(locate_signal(group, signal, &put.signal));
-    return send_put(group, target, &put, rank);
+    return commit_put(group, target, &put, rank);
 }
 
 mw_status mw_shmem_signal(mw_shmem *group, uint64_t *signal, uint64_t value, mw_signal_op op,

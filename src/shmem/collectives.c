@@ -190,9 +190,6 @@ static mw_status exchange(mw_shmem *group, int64_t offset, const void *source, s
         int rank = (group->rank + i) % group->ranks;
         MW_TRY(group->peers[rank].transport->put(group, rank, &put));
     }
-    /* A rank may end right after the step, and TCP then drops what is still in its socket. */
-    if (group->remote)
-        MW_TRY(mw_remote_quiet(group));
     return mw_step_run(group, "all_gather", MW_OK, NULL, 0);
 }
 

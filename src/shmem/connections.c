@@ -10,21 +10,34 @@
 #define FAREWELL_SECONDS 10.0
 #define BROKEN_FAREWELL_SECONDS 0.5
 
-/* The interface that leads to the other hosts, or null if that is not known. */
-static const char *choose_interface(const mw_shmem *group, const mw_star *star, char *name)
+static void find_interface(const mw_shmem *group, const mw_star *star, char *name)
 {
-    if (group->heap.sharers == group->ranks)
-        return "lo";
     for (int rank = 0; rank < group->ranks; rank++) {
         mw_address own = {.bytes = sizeof own.local};
         if (star->sockets[rank] >= 0 && !getsockname(star->sockets[rank], &own.any, &own.bytes) &&
             !mw_address_is_loopback(&own) && mw_address_interface(&own, name))
-            return name;
+            return;
     }
-    return NULL;
+    *name = '\0';
 }
 
-static mw_status create(mw_shmem *group, const mw_star *star, uint64_t key)
+/* Names the interface that leads to the other hosts, or none if that is not known. A rank that has
+ * reached the hub over loopback takes the hub's. */
+static mw_status choose_interface(const mw_shmem *group, mw_star *star, char name[IF_NAMESIZE])
+{
+    find_interface(group, star, name);
+    char(*names)[IF_NAMESIZE] = calloc((size_t)group->ranks, sizeof *names);
+    if (!names)
+        return mw_star_fail(star, mw_fail(MW_ERROR_MEMORY, "out of memory for addresses"), true);
+    mw_status status = mw_star_gather(star, MW_OK, name, sizeof *names, names);
+    if (group->heap.sharers == group->ranks || !*name)
+        snprintf(name, IF_NAMESIZE, "%.*s", IF_NAMESIZE - 1,
+                 group->heap.sharers == group->ranks ? "lo" : names[0]);
+    free(names);
+    return status;
+}
+
+static mw_status create(mw_shmem *group, const char *interface, uint64_t key)
 {
     mw_remote *remote = group->remote = calloc(1, sizeof *remote);
     if (remote) {
@@ -42,8 +55,7 @@ static mw_status create(mw_shmem *group, const mw_star *star, uint64_t key)
             group->peers[rank].transport = &mw_remote_transport;
         remote->peers[rank].written = mw_is_remote(group, rank);
     }
-    char name[IF_NAMESIZE];
-    return mw_streams_open(&remote->streams, choose_interface(group, star, name));
+    return mw_streams_open(&remote->streams, *interface ? interface : NULL);
 }
 
 static mw_status connect_all(mw_shmem *group, mw_star *star, mw_status status)
@@ -89,8 +101,10 @@ static mw_status start_thread(mw_remote *remote)
 
 mw_status mw_remote_open(mw_shmem *group, mw_star *star, uint64_t key)
 {
+    char interface[IF_NAMESIZE] = "";
+    MW_TRY(choose_interface(group, star, interface));
     sigset_t mask = mw_thread_block_signals();
-    mw_status status = create(group, star, key);
+    mw_status status = create(group, interface, key);
     pthread_sigmask(SIG_SETMASK, &mask, NULL);
     MW_TRY(connect_all(group, star, status));
     status = start_thread(group->remote);
@@ -166,7 +180,7 @@ mw_status mw_remote_leave(mw_shmem *group, mw_presence how)
     if (status == MW_OK && owing.count && !broken)
         return mw_fail(MW_ERROR_TIMEOUT, "%s did not take this rank's last puts within %g s",
                        mw_rank_list_text(&owing), patience.seconds);
-    return status;
+    return status == MW_OK && !broken ? mw_remote_check_delivery(remote) : status;
 }
 
 void mw_remote_destroy(mw_shmem *group)

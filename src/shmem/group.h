@@ -26,7 +26,7 @@ typedef enum mw_presence {
     MW_CLOSED,
     MW_EXITED,
     MW_DIED,
-    MW_UNREACHABLE /* Died, or its link did. */
+    MW_UNREACHABLE /* Its link has failed, and it is not known to have died. */
 } mw_presence;
 
 typedef struct mw_control {
@@ -36,6 +36,9 @@ typedef struct mw_control {
     _Atomic int presence;
     /* Written once, by its owner, before any broken_by points here. */
     mw_failure verdict;
+    /* When its owner last said whom it waits for, and those ranks as the words of a set. */
+    _Atomic int64_t waited_at;
+    _Atomic uint64_t awaited[MW_MOST_RANKS / 64];
 } mw_control;
 
 /* A slot of the mailbox. A short note fits one cache line with its number. */
@@ -79,6 +82,7 @@ typedef struct mw_peer {
     mw_control *control;
     char *heap;
     int lifeline;
+    _Atomic int64_t trusted_until; /* Puts do not look at its lifeline before this. */
 } mw_peer;
 
 typedef struct mw_heap {
@@ -168,8 +172,8 @@ void mw_group_spread_verdict(mw_shmem *group);
 /* What a thread waits for. */
 typedef struct mw_awaited {
     bool (*done)(void *context);
-    /* Whether the wait cannot end without `rank`. Null: any one rank could end it. */
-    bool (*needs)(void *context, int rank);
+    /* Null: any one rank could end it. */
+    mw_needs_rank *needs;
     /* Writes a phrase such as "in barrier". */
     void (*describe)(void *context, char *text, size_t capacity);
     void *context;
@@ -177,6 +181,11 @@ typedef struct mw_awaited {
 
 /* Sleeps on the group's bell until `done`. A failure breaks the group. */
 mw_status mw_group_await(mw_shmem *group, const mw_awaited *awaited);
+
+/* ---- blame.c ---- */
+
+/* Whom the mapped `rank` waits for now: nobody if it is stopped, or not in a wait. */
+void mw_group_read_wait(const mw_shmem *group, int rank, mw_rank_set *awaited);
 
 /* ---- step.c ---- */
 

@@ -110,6 +110,18 @@ static mw_status check_awaited_ranks(mw_shmem *group, const mw_awaited *awaited)
     return MW_OK;
 }
 
+static bool is_any(void *context, int rank)
+{
+    (void)context;
+    (void)rank;
+    return true;
+}
+
+static mw_needs_rank *needs_of(const mw_awaited *awaited)
+{
+    return awaited->needs ? awaited->needs : is_any;
+}
+
 static mw_status give_up(mw_shmem *group, const mw_awaited *awaited, mw_status status)
 {
     char what[256];
@@ -125,6 +137,8 @@ static mw_status give_up(mw_shmem *group, const mw_awaited *awaited, mw_status s
         mw_fail(status, "cancelled while waiting for %s %s", whom, what);
     else if (!group->control->broken_by)
         mw_fail(status, "%s (seen %s)", mw_last_error(), what);
+    if (status == MW_ERROR_TIMEOUT)
+        mw_group_blame(group, needs_of(awaited), awaited->context, MW_ANY_RANK);
     mw_group_break(group, mw_last_error());
     return status;
 }
@@ -137,6 +151,7 @@ mw_status mw_group_await(mw_shmem *group, const mw_awaited *awaited)
         status = mw_group_check(group);
         if (status != MW_OK || !mw_waiter_pause(&waiter))
             continue;
+        mw_group_show_wait(group, needs_of(awaited), awaited->context);
         if (group->cancel.poll && group->cancel.poll(group->cancel.context))
             status = MW_ERROR_CANCELLED;
         else

@@ -45,10 +45,12 @@ static void tell(mw_shmem *group, int rank)
 
 static mw_presence presence(mw_shmem *group, int rank)
 {
-    const mw_peer *peer = &group->peers[rank];
+    mw_peer *peer = &group->peers[rank];
     /* A rank that exits counts as gone only once its process is, so that a launcher sees it end
      * before those that fail because of it. */
     bool ended = rank != group->rank && mw_lifeline_ended(peer->lifeline);
+    if (ended)
+        peer->trusted_until = 0;
     mw_presence said = (mw_presence)peer->control->presence;
     if (said == MW_PRESENT)
         return ended ? MW_DIED : MW_PRESENT;

@@ -5,8 +5,8 @@
 #include "shmem/remote.h"
 
 enum {
-    /* News of a death can overtake the rank's last messages. So it counts as dead only after this
-     * much silence: briefly if UCX has lost it, longer if only the hub has. */
+    /* News of a death can overtake the rank's last messages. So it counts as gone only after this
+     * much silence: briefly if its messages have ended and the hub has had its say, else longer. */
     LOST_MS = 20,
     SUSPECTED_MS = 500
 };
@@ -22,7 +22,7 @@ static void read_socket(mw_remote *remote, int32_t rank)
 {
     int32_t named = -1;
     ssize_t moved = recv(remote->sockets[rank], &named, sizeof named, 0);
-    if (moved == sizeof named)
+    if (moved == sizeof named && rank == 0)
         suspect(remote, named);
     if (moved > 0 || (moved < 0 && (errno == EAGAIN || errno == EINTR)))
         return;
@@ -45,8 +45,10 @@ static int watch_peers(mw_remote *remote, int64_t now)
         if (peer->heard || !peer->quiet_from)
             peer->quiet_from = now;
         peer->heard = false;
-        if (now - peer->quiet_from >= (lost ? LOST_MS : SUSPECTED_MS) * 1000000L) {
-            peer->presence = MW_UNREACHABLE;
+        bool is_sure = mw_link_has_ended(remote->streams.link, rank) &&
+                       (peer->suspected || !remote->sockets || mw_remote_lacks_hub(remote));
+        if (now - peer->quiet_from >= (is_sure ? LOST_MS : SUSPECTED_MS) * 1000000L) {
+            peer->presence = peer->suspected ? MW_DIED : MW_UNREACHABLE;
             mw_bell_ring(&remote->group->control->bell);
         }
         pause = LOST_MS;

@@ -1,8 +1,10 @@
-/* How many ranks there can be, and naming several in a message: "rank 2", or "rank 2, rank 5 and 7
- * more". */
+/* How many ranks there can be, sets of them, and naming several in a message: "rank 2", or "rank 2,
+ * rank 5 and 7 more". */
 #ifndef MW_SHMEM_RANKS_H
 #define MW_SHMEM_RANKS_H
 
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 
 enum {
@@ -10,6 +12,20 @@ enum {
     MW_MOST_RANKS = 4096,
     MW_NAMED_RANKS = 8
 };
+
+typedef struct mw_rank_set {
+    uint64_t words[MW_MOST_RANKS / 64];
+} mw_rank_set;
+
+static inline void mw_rank_set_add(mw_rank_set *set, int rank)
+{
+    set->words[rank / 64] |= (uint64_t)1 << rank % 64;
+}
+
+static inline bool mw_rank_set_has(const mw_rank_set *set, int rank)
+{
+    return set->words[rank / 64] >> rank % 64 & 1;
+}
 
 /* All zero when empty. */
 typedef struct mw_rank_list {

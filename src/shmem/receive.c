@@ -55,9 +55,9 @@ static mw_status apply_note(mw_shmem *group, int source, const mw_record *record
 }
 
 /* Answers are only queued here: the progress thread sends them once UCX has returned. */
-static mw_status answer(mw_remote *remote, int rank, mw_record *record, const char *data)
+static mw_status answer(mw_remote *remote, int rank, mw_record *record, const void *data)
 {
-    MW_TRY(mw_stream_append(&remote->streams, rank, record, data, true));
+    MW_TRY(mw_stream_append(&remote->streams, rank, record, data, record->kind == MW_RECORD_REPLY));
     remote->streams.to[rank].urgent = true;
     return MW_OK;
 }
@@ -107,6 +107,25 @@ static mw_status take_verdict(mw_shmem *group, int source, const mw_record *reco
     return MW_OK;
 }
 
+static mw_status serve_question(mw_remote *remote, int source)
+{
+    mw_rank_set awaited;
+    mw_group_read_wait(remote->group, remote->group->rank, &awaited);
+    return answer(remote, source, &(mw_record){MW_RECORD_ANSWER, .bytes = sizeof awaited},
+                  &awaited);
+}
+
+static mw_status take_answer(mw_remote *remote, int source, const mw_record *record,
+                             const char *data)
+{
+    mw_remote_peer *peer = &remote->peers[source];
+    if (record->bytes != sizeof peer->answer)
+        return malformed(source);
+    memcpy(&peer->answer, data, sizeof peer->answer);
+    peer->asked = false;
+    return MW_OK;
+}
+
 static mw_status apply(mw_remote *remote, int source, const mw_record *record, const char *data)
 {
     mw_shmem *group = remote->group;
@@ -132,6 +151,10 @@ static mw_status apply(mw_remote *remote, int source, const mw_record *record, c
     case MW_RECORD_FAREWELL:
         remote->peers[source].presence = record->value == MW_EXITED ? MW_EXITED : MW_CLOSED;
         return MW_OK;
+    case MW_RECORD_QUESTION:
+        return serve_question(remote, source);
+    case MW_RECORD_ANSWER:
+        return take_answer(remote, source, record, data);
     default:
         return malformed(source);
     }

@@ -8,6 +8,9 @@ enum {
     MOST_BACKLOG = 128
 };
 
+/* How long a peer has to answer a question, before it counts as stopped or cut off. */
+#define SURVEY_SECONDS 0.5
+
 /* Takes the lock, unless there is nobody to send to. */
 static bool lock_for(mw_remote *remote, int rank)
 {
@@ -81,9 +84,11 @@ static bool is_far_behind(void *context, int rank)
     return rank == l->rank && backlog(l->remote, rank) >= MOST_BACKLOG;
 }
 
-static bool is_behind(void *context, int rank)
+static bool is_flushing(void *context, int rank)
 {
-    return backlog(((const lag *)context)->remote, rank) > 0;
+    const lag *l = context;
+    return rank == l->rank && l->remote->peers[rank].presence == MW_PRESENT &&
+           l->remote->streams.to[rank].flushed < l->ticket;
 }
 
 static bool owes_pong(void *context, int rank)
@@ -214,7 +219,19 @@ bool mw_remote_owes_pong(const mw_remote *remote, int rank, uint64_t ticket)
     return peer->presence == MW_PRESENT && peer->ponged < peer->pinged && peer->ponged < ticket;
 }
 
-mw_status mw_remote_quiet(mw_shmem *group)
+mw_status mw_remote_check_delivery(const mw_remote *remote)
+{
+    for (int rank = 0; rank < remote->group->ranks; rank++) {
+        const mw_remote_peer *peer = &remote->peers[rank];
+        if (peer->presence == MW_UNREACHABLE && peer->ponged < peer->committed &&
+            !peer->suspected && !mw_remote_lacks_hub(remote))
+            return mw_fail(MW_ERROR_PEER,
+                           "rank %d cannot be reached, and may lack this rank's puts", rank);
+    }
+    return MW_OK;
+}
+
+static mw_status round_trip(mw_shmem *group)
 {
     lag l = {group->remote, owes_pong, .what = "at the delivery of puts"};
     pthread_mutex_lock(&l.remote->lock);
@@ -222,26 +239,92 @@ mw_status mw_remote_quiet(mw_shmem *group)
     return await(&l);
 }
 
+mw_status mw_remote_quiet(mw_shmem *group)
+{
+    MW_TRY(round_trip(group));
+    return mw_remote_check_delivery(group->remote);
+}
+
 static bool is_unreachable(void *context, int rank)
 {
     const mw_remote *remote = ((const lag *)context)->remote;
-    return mw_is_remote(remote->group, rank) && remote->peers[rank].presence == MW_UNREACHABLE;
+    return mw_is_remote(remote->group, rank) && remote->peers[rank].presence >= MW_DIED;
 }
 
 mw_status mw_remote_confirm(mw_shmem *group)
 {
-    MW_TRY(mw_remote_quiet(group));
+    MW_TRY(round_trip(group));
     return await(&(lag){group->remote, is_unreachable, .what = "at the delivery of puts"});
+}
+
+/* Sets the ticket with which `is_flushing` waits for it. */
+static mw_status begin_flush(lag *l, bool commits)
+{
+    mw_remote *remote = l->remote;
+    if (!mw_is_remote(remote->group, l->rank) || !lock_for(remote, l->rank))
+        return MW_OK;
+    if (commits) {
+        remote->peers[l->rank].written = true;
+        remote->peers[l->rank].committed = remote->tickets + 1;
+    }
+    mw_status status = mw_stream_flush(&remote->streams, l->rank);
+    l->ticket = remote->streams.to[l->rank].flushing;
+    push(remote, l->rank, true);
+    return unlock_after(remote, status);
+}
+
+mw_status mw_remote_commit(mw_shmem *group, int rank)
+{
+    lag l = {group->remote, is_flushing, "in a put", .rank = rank};
+    MW_TRY(begin_flush(&l, true));
+    return is_flushing(&l, rank) ? await(&l) : MW_OK;
 }
 
 mw_status mw_group_drain(mw_shmem *group)
 {
-    lag l = {group->remote, is_behind, .what = "at the sending of puts"};
-    if (!l.remote || none_lags(&l))
+    lag l = {group->remote, is_flushing, .what = "at the sending of puts"};
+    if (!l.remote)
         return MW_OK;
-    pthread_mutex_lock(&l.remote->lock);
-    for (int rank = 0; rank < group->ranks && l.remote->streams.link; rank++)
-        push(l.remote, rank, true);
-    pthread_mutex_unlock(&l.remote->lock);
-    return await(&l);
+    /* All begin before any is awaited, so that one slow peer does not hold up the others. */
+    for (l.rank = 0; l.rank < group->ranks; l.rank++)
+        MW_TRY(begin_flush(&l, false));
+    for (l.rank = 0; l.rank < group->ranks; l.rank++) {
+        l.ticket = l.remote->streams.to[l.rank].flushing;
+        if (is_flushing(&l, l.rank))
+            MW_TRY(await(&l));
+    }
+    return MW_OK;
+}
+
+static bool owes_answer(void *context, int rank)
+{
+    const mw_remote_peer *peer = &((const lag *)context)->remote->peers[rank];
+    return peer->asked && peer->presence == MW_PRESENT;
+}
+
+void mw_remote_survey(mw_shmem *group, void (*tick)(void *context), void *context)
+{
+    mw_remote *remote = group->remote;
+    for (int rank = 0; rank < group->ranks; rank++) {
+        if (!mw_is_remote(group, rank) || !lock_for(remote, rank))
+            continue;
+        remote->peers[rank].answer = (mw_rank_set){0};
+        remote->peers[rank].asked =
+            mw_remote_send(remote, rank, (mw_record){.kind = MW_RECORD_QUESTION}, NULL) == MW_OK;
+        pthread_mutex_unlock(&remote->lock);
+    }
+    mw_patience patience = mw_patience_begin(SURVEY_SECONDS, (mw_cancel){0});
+    mw_waiter waiter = mw_waiter_begin(&group->control->bell);
+    while (!none_lags(&(lag){.remote = remote, .lags = owes_answer}) &&
+           mw_patience_check(&patience) == MW_OK)
+        if (mw_waiter_pause(&waiter))
+            tick(context);
+    mw_waiter_end(&waiter);
+}
+
+void mw_remote_read_answer(mw_shmem *group, int rank, mw_rank_set *awaited)
+{
+    pthread_mutex_lock(&group->remote->lock);
+    *awaited = group->remote->peers[rank].answer;
+    pthread_mutex_unlock(&group->remote->lock);
 }

@@ -13,11 +13,20 @@
  * transport yet. Messages that lack `key` are ignored. */
 mw_status mw_remote_open(mw_shmem *group, mw_star *star, uint64_t key);
 
+/* Waits until what has been put to `rank` no longer depends on this process, and has
+ * mw_remote_quiet answer for it. */
+mw_status mw_remote_commit(mw_shmem *group, int rank);
+
+/* Fails, without breaking the group, if a rank may live on without what was committed to it. */
 mw_status mw_remote_quiet(mw_shmem *group);
 
-/* A quiet that does not excuse a peer that cannot be reached, since it may live on without the
- * puts. */
+/* A quiet that fails and breaks the group if any peer has died or cannot be reached. */
 mw_status mw_remote_confirm(mw_shmem *group);
+
+/* Asks all peers whom they wait for, and gives them a moment to answer. `tick` is called
+ * meanwhile. The answers last until the next survey. */
+void mw_remote_survey(mw_shmem *group, void (*tick)(void *context), void *context);
+void mw_remote_read_answer(mw_shmem *group, int rank, mw_rank_set *awaited);
 
 /* Delivers what is queued, tells the peers, and closes the connections. */
 mw_status mw_remote_leave(mw_shmem *group, mw_presence how);
@@ -28,16 +37,18 @@ void mw_remote_destroy(mw_shmem *group);
 /* ---- Between connections.c; remote.c, which sends; receive.c; and progress.c ---- */
 
 typedef enum mw_record_kind {
-    MW_RECORD_PUT = 1, /* The data goes to `offset`. */
-    MW_RECORD_SET,     /* The signal at `offset` becomes `value`, */
-    MW_RECORD_ADD,     /* or rises by it. */
-    MW_RECORD_NOTE,    /* The data is an mw_note. */
-    MW_RECORD_GET,     /* The data is a uint64_t: that many bytes from `offset` are wanted, */
-    MW_RECORD_REPLY,   /* and come in one or more of these, with the same `value`. */
-    MW_RECORD_PING,    /* Answered, once all before it is in place, */
-    MW_RECORD_PONG,    /* with the same `value`. */
-    MW_RECORD_VERDICT, /* The data says why the group is broken. */
-    MW_RECORD_FAREWELL /* `value` is an mw_presence. */
+    MW_RECORD_PUT = 1,  /* The data goes to `offset`. */
+    MW_RECORD_SET,      /* The signal at `offset` becomes `value`, */
+    MW_RECORD_ADD,      /* or rises by it. */
+    MW_RECORD_NOTE,     /* The data is an mw_note. */
+    MW_RECORD_GET,      /* The data is a uint64_t: that many bytes from `offset` are wanted, */
+    MW_RECORD_REPLY,    /* and come in one or more of these, with the same `value`. */
+    MW_RECORD_PING,     /* Answered, once all before it is in place, */
+    MW_RECORD_PONG,     /* with the same `value`. */
+    MW_RECORD_VERDICT,  /* The data says why the group is broken. */
+    MW_RECORD_FAREWELL, /* `value` is an mw_presence. */
+    MW_RECORD_QUESTION, /* Whom does the reader wait for? */
+    MW_RECORD_ANSWER    /* The data is an mw_rank_set. */
 } mw_record_kind;
 
 enum {
@@ -59,11 +70,14 @@ typedef struct mw_remote_peer {
     _Atomic int presence;
     _Atomic uint64_t pinged;
     _Atomic uint64_t ponged;
+    _Atomic uint64_t committed; /* The least ticket whose pong confirms what was committed. */
+    atomic_bool asked;          /* And has not answered. */
+    mw_rank_set answer;
     bool written; /* Since the last ping. */
     bool told;
-    bool heard;         /* Since the progress thread last looked. */
-    bool suspected;     /* Its connection to the hub has ended. */
-    int64_t quiet_from; /* When it was last heard, once it is suspected or its link is lost. */
+    bool heard;            /* Since the progress thread last looked. */
+    atomic_bool suspected; /* Its connection to the hub has ended. */
+    int64_t quiet_from;    /* When it was last heard, once it is suspected or its link is lost. */
 } mw_remote_peer;
 
 typedef struct mw_remote {
@@ -88,6 +102,15 @@ static inline bool mw_is_remote(const mw_shmem *group, int rank)
 {
     return group->peers[rank].transport == &mw_remote_transport;
 }
+
+/* Without the hub, a rank that has died cannot be told from one that is cut off. */
+static inline bool mw_remote_lacks_hub(const mw_remote *remote)
+{
+    return remote->peers[0].suspected;
+}
+
+/* Fails if a peer was cut off before it confirmed what was committed to it. */
+mw_status mw_remote_check_delivery(const mw_remote *remote);
 
 /* With the lock held: queues a whole record, and sends it without delay. */
 mw_status mw_remote_send(mw_remote *remote, int rank, mw_record record, const void *data);

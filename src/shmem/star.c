@@ -163,9 +163,11 @@ mw_status mw_star_gather(mw_star *star, mw_status status, const void *own, size_
         memcpy(all, own, bytes);
     status = collect(star, entries, bytes, all);
     free(entries);
-    for (int member = 1; member < star->count && status == MW_OK; member++)
-        status = explain(star, member,
-                         send_message(star->sockets[member], MW_OK, all, total, &star->patience));
+    for (int member = 1; member < star->count && status == MW_OK; member++) {
+        status = send_message(star->sockets[member], MW_OK, all, total, &star->patience);
+        /* Others may have been answered for the last time, so a death is left to what follows. */
+        status = status == MW_ERROR_PEER ? MW_OK : explain(star, member, status);
+    }
     return status == MW_OK ? MW_OK : mw_star_fail(star, status, false);
 }
 

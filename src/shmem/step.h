@@ -51,9 +51,14 @@ mw_status mw_step_refused(int rank, const char *call, const char *reason);
 /* The payload of `rank` in the checked step, aligned to 8 bytes. */
 const void *mw_step_payload(const mw_shmem *group, int rank);
 
-/* Waits until no put is queued in this process any longer, so that the last notes arrive even if it
- * ends without closing the group or calling exit. Only a quiet ensures that for long puts. Costs
- * nothing on one host. */
+/* mw_shmem_put_signal that adds, or with a null `signal` mw_shmem_put, for one who drains the group
+ * later. Over UCX, it may leave the put queued in this process. Data without a signal waits for
+ * more. */
+mw_status mw_group_queue_put(mw_shmem *group, void *target, const void *source, size_t bytes,
+                             uint64_t *signal, uint64_t count, int rank);
+
+/* Waits until all that this rank has sent arrives even if its process ends now, without closing the
+ * group or calling exit. Takes no round trip over TCP, and costs nothing on one host. */
 mw_status mw_group_drain(mw_shmem *group);
 
 /* The place in its job that a launcher has given this process, if one has. */
@@ -69,6 +74,18 @@ double mw_group_timeout(const mw_shmem *group);
  * died. All that the rank signalled before it closed is visible by then, so look at the signal once
  * more before giving up. Thread-safe, and cheap enough for every 50 ms. */
 mw_status mw_group_check_rank(mw_shmem *group, int rank);
+
+/* Whether a wait cannot end without `rank`. */
+typedef bool mw_needs_rank(void *context, int rank);
+
+/* Tells those who wait for this rank whom it waits for. That lapses unless it is done every tick.
+ */
+void mw_group_show_wait(mw_shmem *group, mw_needs_rank *needs, void *context);
+
+/* For a wait that has run out. It follows the other ranks' waits to the ranks that wait for nobody,
+ * and puts those at the head of the thread's last error, unless that names them already: it names
+ * the rank `named`, or with MW_ANY_RANK all that are needed. Returns MW_ERROR_TIMEOUT. */
+mw_status mw_group_blame(mw_shmem *group, mw_needs_rank *needs, void *context, int named);
 
 /* Breaks the group for good: waits and later calls fail on every rank, naming this rank and
  * `reason`. The first reason sticks. Thread-safe, and keeps the thread's last error. */

@@ -19,6 +19,7 @@ typedef struct mw_batch {
     struct mw_batch *next;
     void *send;
     size_t bytes;
+    uint64_t flushes; /* Unless 0, this is no message but the flush of so many batches. */
     char data[MW_LINK_MESSAGE_BYTES];
 } batch;
 
@@ -32,6 +33,7 @@ static batch *take_batch(mw_streams *streams)
         return NULL;
     }
     b->next = b->send = NULL;
+    b->flushes = 0;
     return b;
 }
 
@@ -59,8 +61,8 @@ mw_status mw_streams_open(mw_streams *streams, const char *interface)
     streams->to = calloc((size_t)streams->ranks, sizeof *streams->to);
     if (!streams->to)
         return mw_fail(MW_ERROR_MEMORY, "out of memory for %d connections", streams->ranks);
-    return mw_link_open(&(mw_link_setup){streams->ranks, interface, mw_streams_receive, streams},
-                        &streams->link);
+    mw_link_setup setup = {streams->rank, streams->ranks, interface, mw_streams_receive, streams};
+    return mw_link_open(&setup, &streams->link);
 }
 
 void mw_streams_close(mw_streams *streams)
@@ -82,22 +84,31 @@ void mw_streams_close(mw_streams *streams)
     streams->spares = NULL;
 }
 
+static mw_status queue_batch(mw_streams *streams, int rank)
+{
+    mw_stream *s = &streams->to[rank];
+    batch *b = take_batch(streams);
+    if (!b)
+        return mw_fail(MW_ERROR_MEMORY, "out of memory for a message to rank %d", rank);
+    *(s->first ? &s->last->next : &s->first) = b;
+    s->last = b;
+    s->unsent = s->unsent ? s->unsent : b;
+    s->backlog++;
+    return MW_OK;
+}
+
 mw_status mw_stream_append(mw_streams *streams, int rank, mw_record *record, const void *data,
                            bool divisible)
 {
     mw_stream *s = &streams->to[rank];
     size_t least = divisible && record->bytes > LEAST_PIECE ? LEAST_PIECE : record->bytes;
     batch *b = s->unsent ? s->last : NULL;
-    if (!b || sizeof b->data - b->bytes < sizeof *record + least) {
-        if (!(b = take_batch(streams)))
-            return mw_fail(MW_ERROR_MEMORY, "out of memory for a message to rank %d", rank);
+    if (!b || b->flushes || sizeof b->data - b->bytes < sizeof *record + least) {
+        MW_TRY(queue_batch(streams, rank));
+        b = s->last;
         mw_batch_header header = {streams->key, s->next_out++, streams->rank};
         memcpy(b->data, &header, sizeof header);
         b->bytes = sizeof header;
-        *(s->first ? &s->last->next : &s->first) = b;
-        s->last = b;
-        s->unsent = s->unsent ? s->unsent : b;
-        s->backlog++;
     }
     size_t room = sizeof b->data - b->bytes - sizeof *record;
     if (record->bytes > room)
@@ -109,23 +120,38 @@ mw_status mw_stream_append(mw_streams *streams, int rank, mw_record *record, con
     return MW_OK;
 }
 
+mw_status mw_stream_flush(mw_streams *streams, int rank)
+{
+    mw_stream *s = &streams->to[rank];
+    if (s->flushing == s->next_out)
+        return MW_OK;
+    MW_TRY(queue_batch(streams, rank));
+    s->last->flushes = s->flushing = s->next_out;
+    return MW_OK;
+}
+
 bool mw_stream_push(mw_streams *streams, int rank, bool urgent)
 {
     mw_stream *s = &streams->to[rank];
     s->urgent = s->unsent && (s->urgent || urgent);
+    if (!mw_link_is_ready(streams->link, rank))
+        return false;
     for (;;) {
         batch *b = s->first;
         if (s->sending && (!b->send || mw_link_finish(streams->link, rank, b->send))) {
             s->first = b->next;
             s->sending--;
             s->backlog--;
+            if (b->flushes)
+                s->flushed = b->flushes;
             return_batch(streams, b);
         } else if (s->unsent && s->sending < WINDOW && (s->urgent || s->unsent != s->last)) {
             b = s->unsent;
             s->unsent = b->next;
             s->urgent = s->urgent && s->unsent;
             s->sending++;
-            b->send = mw_link_send(streams->link, rank, b->data, b->bytes);
+            b->send = b->flushes ? mw_link_flush(streams->link, rank)
+                                 : mw_link_send(streams->link, rank, b->data, b->bytes);
         } else {
             return s->sending > 0;
         }

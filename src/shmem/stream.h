@@ -31,6 +31,10 @@ typedef struct mw_stream {
     struct mw_batch *early; /* Received out of turn. */
     uint64_t next_out;
     uint64_t next_in;
+    /* How many batches have a flush behind them, and one that has ended. Any thread may read these.
+     */
+    _Atomic uint64_t flushing;
+    _Atomic uint64_t flushed;
     int sending;
     bool urgent;        /* The last batch is to go although it has room. */
     atomic_int backlog; /* Batches that have not left. Any thread may read it. */
@@ -58,6 +62,9 @@ void mw_streams_close(mw_streams *streams);
 /* Queues a record. If it is `divisible`, its `bytes` are cut to what fits one batch. */
 mw_status mw_stream_append(mw_streams *streams, int rank, mw_record *record, const void *data,
                            bool divisible);
+
+/* Queues a flush of the link, unless one follows all records. */
+mw_status mw_stream_flush(mw_streams *streams, int rank);
 
 /* Sends the full batches, and if `urgent` all, as far as the link takes them now. Returns whether
  * some are left for later calls, after progress. */

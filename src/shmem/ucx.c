@@ -18,13 +18,22 @@
 enum {
     MESSAGE_ID = 0,
     /* From this version on, a transport's settings are named with its prefix. */
-    PREFIXED_FROM = 15
+    PREFIXED_FROM = 17,
+    /* From this one on, bridges are passed over unless they are asked for. */
+    BRIDGES_HIDDEN_FROM = 16
 };
 
 typedef struct endpoint {
     void *handle;
     bool lost;
 } endpoint;
+
+typedef struct connections {
+    endpoint out;
+    endpoint in;
+    void *connecting; /* A request that ends once `out` is connected. */
+    bool greeted;
+} connections;
 
 struct mw_link {
     mw_link_setup setup;
@@ -33,7 +42,8 @@ struct mw_link {
     void *address;
     size_t address_bytes;
     int events;
-    endpoint endpoints[];
+    bool rdma;
+    connections peers[];
 };
 
 static struct {
@@ -137,12 +147,20 @@ static mw_status create_context(mw_link *link)
     void *config = NULL;
     MW_TRY(check(ucx.ucp_config_read(NULL, NULL, &config), "read its settings"));
     const char *interface = link->setup.interface;
-    bool rdma = !(interface && strcmp(interface, "lo") == 0) && has_rdma_device();
+    bool rdma = link->rdma = !(interface && strcmp(interface, "lo") == 0) && has_rdma_device();
     /* Its shared memory is not needed, and could outlast a kill. */
     if (rdma || !getenv("UCX_NET_DEVICES"))
         prefer(config, "UCX_TLS", rdma ? "^sm" : "tcp");
     if (!rdma && interface)
         prefer(config, "UCX_NET_DEVICES", interface);
+    if ((getenv("UCX_NET_DEVICES") || (!rdma && interface)) &&
+        ucx.version[1] >= BRIDGES_HIDDEN_FROM)
+        prefer(config, "UCX_TCP_BRIDGE_ENABLE", "y");
+    /* See mw_link_is_ready. */
+    prefer(config, "UCX_RESOLVE_REMOTE_EP_ID", "n");
+    /* Its probes would run against a connection's direction. TCP has probes of its own. */
+    if (!rdma)
+        prefer(config, "UCX_KEEPALIVE_INTERVAL", "inf");
     prefer(config, "UCX_TCP_TX_SEG_SIZE", "256k");
     prefer(config, "UCX_TCP_RX_SEG_SIZE", "256k");
     /* Otherwise a host that does not answer blocks past any deadline. */
@@ -187,7 +205,7 @@ mw_status mw_link_open(const mw_link_setup *setup, mw_link **link)
         return mw_fail(MW_ERROR_STATE, "UCX cannot be used in a process that was forked while a "
                                        "group used it: start the process with spawn or exec");
     MW_TRY(load());
-    *link = calloc(1, sizeof **link + (size_t)setup->ranks * sizeof(endpoint));
+    *link = calloc(1, sizeof **link + (size_t)setup->ranks * sizeof(connections));
     if (!*link)
         return mw_fail(MW_ERROR_MEMORY, "out of memory for %d connections", setup->ranks);
     links_epoch = mw_process_epoch;
@@ -202,17 +220,23 @@ static bool is_error(const void *result)
     return (uintptr_t)result >= (uintptr_t)(intptr_t)UCX_LAST_ERROR;
 }
 
+static void close_endpoint(const endpoint *e)
+{
+    static const ucx_params params = {.request = {UCX_REQUEST_HAS_FLAGS, UCX_CLOSE_BY_FORCE}};
+    void *request = e->handle ? ucx.ucp_ep_close_nbx(e->handle, &params) : NULL;
+    if (request && !is_error(request))
+        ucx.ucp_request_free(request);
+}
+
 void mw_link_close(mw_link *link)
 {
     if (!link)
         return;
-    ucx_params params = {0};
-    params.request = (ucx_request_params){UCX_REQUEST_HAS_FLAGS, UCX_CLOSE_BY_FORCE};
     for (int rank = 0; rank < link->setup.ranks; rank++) {
-        void *handle = link->endpoints[rank].handle;
-        void *request = handle ? ucx.ucp_ep_close_nbx(handle, &params) : NULL;
-        if (request && !is_error(request))
-            ucx.ucp_request_free(request);
+        if (link->peers[rank].connecting)
+            ucx.ucp_request_free(link->peers[rank].connecting);
+        close_endpoint(&link->peers[rank].out);
+        close_endpoint(&link->peers[rank].in);
     }
     while (link->worker && mw_link_progress(link))
         continue;
@@ -239,9 +263,8 @@ static void on_error(void *argument, void *handle, ucx_status status)
     ((endpoint *)argument)->lost = true;
 }
 
-mw_status mw_link_connect(mw_link *link, int rank, const void *address)
+static mw_status open_endpoint(const mw_link *link, int rank, const void *address, endpoint *e)
 {
-    endpoint *e = &link->endpoints[rank];
     ucx_params params = {0};
     params.endpoint = (ucx_endpoint_params){UCX_ENDPOINT_HAS_ADDRESS | UCX_ENDPOINT_HAS_ERROR_MODE |
                                                 UCX_ENDPOINT_HAS_ERROR_HANDLER,
@@ -251,20 +274,70 @@ mw_status mw_link_connect(mw_link *link, int rank, const void *address)
     return check(ucx.ucp_ep_create(link->worker, &params, &e->handle), what);
 }
 
+/* Returns the request, or null if it has ended. */
+static void *under_way(endpoint *e, void *result)
+{
+    e->lost |= is_error(result);
+    return is_error(result) ? NULL : result;
+}
+
+static void *flush_endpoint(endpoint *e)
+{
+    static const ucx_params params = {0};
+    return e->lost ? NULL : under_way(e, ucx.ucp_ep_flush_nbx(e->handle, &params));
+}
+
+mw_status mw_link_connect(mw_link *link, int rank, const void *address)
+{
+    connections *c = &link->peers[rank];
+    /* UCX pairs two ranks' endpoints in the order in which they are made. */
+    bool leads = link->setup.rank < rank;
+    MW_TRY(open_endpoint(link, rank, address, leads ? &c->out : &c->in));
+    MW_TRY(open_endpoint(link, rank, address, leads ? &c->in : &c->out));
+    c->connecting = flush_endpoint(&c->out);
+    return MW_OK;
+}
+
 bool mw_link_is_lost(const mw_link *link, int rank)
 {
-    return link->endpoints[rank].lost;
+    return link->peers[rank].out.lost || link->peers[rank].in.lost;
+}
+
+bool mw_link_has_ended(const mw_link *link, int rank)
+{
+    return link->peers[rank].in.lost;
+}
+
+/* UCX 1.13 aborts if the sending of its wireup request fails after that has been queued. So the
+ * request waits for the first message, and that for a connection which takes it at once. */
+bool mw_link_is_ready(mw_link *link, int rank)
+{
+    connections *c = &link->peers[rank];
+    if (c->connecting && mw_link_finish(link, rank, c->connecting))
+        c->connecting = NULL;
+    return !c->connecting;
 }
 
 void *mw_link_send(mw_link *link, int rank, const void *data, size_t bytes)
 {
-    static const ucx_params params = {.request = {UCX_REQUEST_HAS_FLAGS, UCX_SEND_EAGERLY}};
-    endpoint *e = &link->endpoints[rank];
-    if (e->lost || !e->handle)
+    static const ucx_params later = {.request = {UCX_REQUEST_HAS_FLAGS, UCX_SEND_EAGERLY}};
+    /* One that could be replied to needs the wireup, however short it is. */
+    static const ucx_params first = {
+        .request = {UCX_REQUEST_HAS_FLAGS, UCX_SEND_EAGERLY | UCX_SEND_FOR_REPLY}};
+    connections *c = &link->peers[rank];
+    if (mw_link_is_lost(link, rank) || !c->out.handle)
         return NULL;
-    void *send = ucx.ucp_am_send_nbx(e->handle, MESSAGE_ID, NULL, 0, data, bytes, &params);
-    e->lost |= is_error(send);
-    return is_error(send) ? NULL : send;
+    const ucx_params *params = c->greeted ? &later : &first;
+    c->greeted = true;
+    return under_way(&c->out,
+                     ucx.ucp_am_send_nbx(c->out.handle, MESSAGE_ID, NULL, 0, data, bytes, params));
+}
+
+/* Over TCP, UCX's flush is a round trip. But UCX takes a message only once the one before is wholly
+ * in the socket, so an empty one serves. */
+void *mw_link_flush(mw_link *link, int rank)
+{
+    return link->rdma ? flush_endpoint(&link->peers[rank].out) : mw_link_send(link, rank, "", 0);
 }
 
 bool mw_link_finish(mw_link *link, int rank, void *send)
@@ -272,7 +345,7 @@ bool mw_link_finish(mw_link *link, int rank, void *send)
     ucx_status status = ucx.ucp_request_check_status(send);
     if (status == UCX_IN_PROGRESS)
         return false;
-    link->endpoints[rank].lost |= status != UCX_OK;
+    link->peers[rank].out.lost |= status != UCX_OK;
     ucx.ucp_request_free(send);
     return true;
 }

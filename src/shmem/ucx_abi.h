@@ -37,6 +37,7 @@ enum {
     UCX_RECEIVED_RENDEZVOUS = 1 << 17,
 
     UCX_REQUEST_HAS_FLAGS = 1 << 4,
+    UCX_SEND_FOR_REPLY = 1 << 0,
     UCX_SEND_EAGERLY = 1 << 1
 };
 
@@ -101,6 +102,7 @@ typedef union ucx_params {
     X(ucx_status, ucp_worker_signal, (void *))                                                     \
     X(unsigned, ucp_worker_progress, (void *))                                                     \
     X(ucx_status, ucp_ep_create, (void *, const ucx_params *, void **))                            \
+    X(void *, ucp_ep_flush_nbx, (void *, const ucx_params *))                                      \
     X(void *, ucp_ep_close_nbx, (void *, const ucx_params *))                                      \
     X(void *, ucp_am_send_nbx,                                                                     \
       (void *, unsigned, const void *, size_t, const void *, size_t, const ucx_params *))          \

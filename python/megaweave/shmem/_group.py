@@ -352,7 +352,7 @@ class Group:
     def quiet(self) -> None:
         """Waits until all earlier puts and signals of this rank are in place.
 
-        Those to a rank that is gone are dropped, which `check` and `barrier` report.
+        It raises if a rank is cut off, and may live on without them.
         """
         self._call("quiet")
 

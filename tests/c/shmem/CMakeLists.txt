@@ -1,9 +1,21 @@
 add_library(test_layouts STATIC layouts.c)
 target_link_libraries(test_layouts PUBLIC test_support)
 
-foreach(name access bootstrap compat failures heap layer vendor wire)
+foreach(name access bootstrap compat failures handshake heap layer vendor wire)
   mw_test(shmem_${name} test_${name}.c)
   target_link_libraries(test_shmem_${name} PRIVATE test_layouts)
+endforeach()
+
+set_target_properties(test_shmem_handshake PROPERTIES ENABLE_EXPORTS ON)
+
+foreach(version 1.16 1.17 1.22)
+  find_path(UCX_${version} libucp.so.0 HINTS ENV MW_UCX_VERSIONS PATH_SUFFIXES ${version} NO_DEFAULT_PATH)
+  if(UCX_${version})
+    add_test(NAME shmem_ucx_${version} COMMAND test_shmem_handshake "UCX ${version}.")
+    set_tests_properties(shmem_ucx_${version} PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${UCX_${version}})
+  else()
+    mw_skipped_test(shmem_ucx_${version} "needs UCX ${version}: see scripts/install-ucx")
+  endif()
 endforeach()
 
 mw_test(shmem_cores test_cores.c ${PROJECT_SOURCE_DIR}/tools/mwrun/cores.c)

@@ -9,7 +9,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-layout all_layouts[LAYOUTS] = {LAYOUT_LOCAL, LAYOUT_UCX, LAYOUT_MIXED, LAYOUT_HOSTS};
+layout all_layouts[LAYOUTS] = {LAYOUT_LOCAL, LAYOUT_UCX, LAYOUT_MIXED, LAYOUT_HOSTS,
+                               LAYOUT_BRIDGED};
 
 static layout chosen;
 static bool wants_group;
@@ -51,7 +52,8 @@ static bool mount_own_sys(void)
 static bool has_namespaces(void)
 {
     return unshare(CLONE_NEWNET) == 0 && mount_own_sys() &&
-           run_ip("link add one type veth peer name other");
+           run_ip("link add one type veth peer name other") &&
+           (chosen != LAYOUT_BRIDGED || run_ip("link add span type bridge"));
 }
 
 void layout_require(void **state)
@@ -62,8 +64,8 @@ void layout_require(void **state)
         print_message("needs UCX\n");
         skip();
     }
-    if (!required[chosen] && chosen == LAYOUT_HOSTS && !holds_in_child(has_namespaces)) {
-        print_message("machine: cannot make network namespaces\n");
+    if (!required[chosen] && chosen >= LAYOUT_HOSTS && !holds_in_child(has_namespaces)) {
+        print_message("machine: cannot make network namespaces or their links\n");
         skip();
     }
     required[chosen] = true;
@@ -89,10 +91,15 @@ static void move_to_host(const test_rank *self)
     }
     ranks_meet(self);
     if (self->rank < 2) {
-        snprintf(text, sizeof text, "address add 10.77.0.%d/24 dev wire", self->rank + 1);
+        const char *device = chosen == LAYOUT_BRIDGED ? "span" : "wire";
+        if (chosen == LAYOUT_BRIDGED)
+            assert_true(run_ip("link add span up type bridge") &&
+                        run_ip("link set wire master span"));
+        snprintf(text, sizeof text, "address add 10.77.0.%d/24 dev %s", self->rank + 1, device);
         assert_true(run_ip(text) && run_ip("link set wire up") && run_ip("link set lo up"));
         /* UCX passes over a link that is not running yet. */
-        while (!run_ip("link show wire | grep -q 'state UP'"))
+        snprintf(text, sizeof text, "link show %s | grep -q 'state UP'", device);
+        while (!run_ip(text))
             sleep_seconds(0.02);
     }
     assert_true(mount_own_sys());
@@ -115,7 +122,7 @@ static void begin_rank(test_rank *self)
 {
     bool afar = chosen == LAYOUT_UCX || (chosen == LAYOUT_MIXED && self->rank == self->ranks - 1);
     setenv("MEGAWEAVE_TRANSPORT", afar ? "ucx" : "auto", 1);
-    if (chosen == LAYOUT_HOSTS)
+    if (chosen >= LAYOUT_HOSTS)
         move_to_host(self);
     if (wants_group)
         self->group = ranks_open_group(self, 0, self->ranks);

@@ -11,6 +11,7 @@ typedef enum layout {
     LAYOUT_MIXED, /* The last rank is reached over UCX, and the others share memory. */
     /* Even ranks are in one new network namespace, at FIRST_HOST, and odd ranks in another. */
     LAYOUT_HOSTS,
+    LAYOUT_BRIDGED, /* The same, with each host's address on a bridge. */
     LAYOUTS
 } layout;
 

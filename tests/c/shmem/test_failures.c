@@ -11,8 +11,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "shmem/group.h"
 #include "shmem/layouts.h"
-#include "shmem/step.h"
 
 /* Closes the group, and shows that the first `count` ranks can form another. */
 static void regroup(test_rank *self, const mw_shmem_id *id, int count)
@@ -65,7 +65,7 @@ RANKS_TEST(a_survivor_can_finish_and_ask_who_is_gone, .ranks = 3, .killed = 1 <<
     assert_ok(mw_shmem_signal(self->group, (uint64_t *)block, 1, MW_SIGNAL_SET, 2));
     while (mw_shmem_check(self->group, MW_ANY_RANK) == MW_OK)
         sleep_seconds(0.01);
-    assert_ok(mw_shmem_put(self->group, block, "x", 1, 2));
+    assert_fails(mw_shmem_put(self->group, block, "x", 1, 2), MW_ERROR_PEER, "rank 2 died");
     assert_ok(mw_shmem_quiet(self->group));
     assert_fails(mw_shmem_check(self->group, MW_ANY_RANK), MW_ERROR_PEER, "rank 2 died");
     assert_ok(mw_shmem_leave(self->group));
@@ -153,6 +153,29 @@ RANKS_TEST(a_stopped_rank_ends_in_a_timeout, .ranks = 3, .timeout = 2)
     regroup(self, &id, 2);
     if (self->rank == 0)
         kill(pids[2], SIGCONT);
+}
+
+/* Rank 0 waits for 1, that for 2, and that for 3, which is stopped. Rank 4 is just elsewhere. */
+RANKS_TEST(a_timeout_names_the_end_of_a_chain_of_waits, .ranks = 5, .killed = 1 << 3)
+{
+    pid_t pids[5];
+    pids[self->rank] = getpid();
+    assert_ok(mw_shmem_all_gather(self->group, pids, &pids[self->rank], sizeof *pids));
+    uint64_t *signal = allocate_block(self, sizeof *signal);
+    ranks_meet(self);
+    if (self->rank == 3)
+        raise(SIGSTOP);
+    if (self->rank == 4) {
+        while (mw_shmem_check(self->group, 0) == MW_OK)
+            sleep_seconds(0.01);
+        kill(pids[3], SIGKILL);
+        return;
+    }
+    if (self->rank == 0)
+        self->group->timeout = 1;
+    assert_fails(mw_shmem_wait(self->group, signal, MW_COMPARE_EQ, 1, self->rank + 1, NULL),
+                 self->rank ? MW_ERROR_PEER : MW_ERROR_TIMEOUT,
+                 "held up by rank 3: waited 1 s for rank 1");
 }
 
 RANKS_TEST(a_cut_link_ends_in_an_error_on_both_sides, .ranks = 4, .timeout = 2)
@@ -310,6 +333,7 @@ int main(void)
         cmocka_unit_test(a_death_is_seen_on_a_kernel_without_pidfd),
         ON_TRANSPORTS(a_forked_child_does_not_disturb_the_group),
         ON_TRANSPORTS(a_stopped_rank_ends_in_a_timeout),
+        ON_TRANSPORTS(a_timeout_names_the_end_of_a_chain_of_waits),
         ON_HOSTS(a_cut_link_ends_in_an_error_on_both_sides),
         ON_LAYOUTS(a_collective_call_holds_although_a_rank_ends_abruptly),
         ON_LAYOUTS(a_cancelled_rank_is_named),

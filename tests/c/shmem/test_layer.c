@@ -1,10 +1,12 @@
-/* The MoE layer on each transport: the same bits, and kills at random moments. */
+/* The MoE layer on each transport: the same bits, and kills and stops at random moments. */
 #include <signal.h>
 #include <stdio.h>
 #include <sys/wait.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "shmem/group.h"
 #include "shmem/layouts.h"
 #include "support/moe_call.h"
 #include "support/random.h"
@@ -13,6 +15,7 @@ enum {
     KILLS = 200,
     /* Jobs that run side by side, since each mostly sleeps until it notices its death. */
     LANES = 4,
+    STOPS = 8,
     RANKS = 3
 };
 
@@ -67,6 +70,28 @@ static void the_bits_do_not_depend_on_the_transport(void **state)
     }
 }
 
+static void pass_and_end(test_rank *self)
+{
+    mw_workspace *workspace = NULL;
+    assert_ok(mw_workspace_create(self->group, &workspace));
+    moe_call call = moe_call_create(self->context, workspace, self->rank);
+    assert_ok(moe_call_forward(&call));
+    if (self->rank == 0)
+        moe_check_port(&call, MOE_Y);
+    _exit(0);
+}
+
+/* Ranks without tokens are done as soon as they have put their results. */
+static void a_launch_holds_although_ranks_end_abruptly(void **state)
+{
+    layout_require(state);
+    moe_problem problem = solved_problem((moe_case){
+        .hidden = 1024, .intermediate = 1, .experts = 3, .top_k = 3, .ranks = 3, .tokens = {1000}});
+    for (int round = 0; round < 4; round++)
+        layout_run(state, (test_ranks){.ranks = 3, .context = &problem}, pass_and_end);
+    moe_problem_free(&problem);
+}
+
 typedef enum moment {
     FROM_OPEN,   /* The kill is timed from before the group forms, */
     FROM_START,  /* from the first pass, in which the heap grows, */
@@ -78,6 +103,9 @@ typedef struct trial {
     const moe_problem *problem;
     mw_shmem_id id;
     int victim;
+    _Atomic pid_t victim_pid;
+    bool stops; /* It is stopped, and not killed. */
+    atomic_int survivors_done;
     moment from;
     int launch;
     double fraction;
@@ -96,7 +124,8 @@ static void arm(trial *t, int64_t range)
 {
     int64_t delay = 1 + (int64_t)(t->fraction * (double)range);
     timer_t timer;
-    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL};
+    struct sigevent event = {.sigev_notify = SIGEV_SIGNAL,
+                             .sigev_signo = t->stops ? SIGSTOP : SIGKILL};
     assert_int_equal(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
     t->killed_at = mw_now() + delay;
     struct itimerspec when = {.it_value = {delay / 1000000000, delay % 1000000000}};
@@ -145,21 +174,9 @@ static void assert_nothing_is_named(void)
     fclose(maps);
 }
 
-/* UCX 1.13 can fail an assertion of its own, and abort, if a peer dies during their handshake. */
-static bool survives_kills_in_open(void)
-{
-    char detail[512];
-    if (layout_of_test() == LAYOUT_LOCAL)
-        return true;
-    assert_ok(mw_shmem_probe("ucx", detail, sizeof detail));
-    return !strstr(detail, "UCX 1.13.");
-}
-
 static void run_job(test_rank *self)
 {
     trial *t = (trial *)self->context;
-    if (!survives_kills_in_open() && self->rank == 0 && t->from == FROM_OPEN)
-        t->from = FROM_START;
     bool victim = self->rank == t->victim;
     char name[16];
     snprintf(name, sizeof name, "rank %d", t->victim);
@@ -226,15 +243,20 @@ static void run_lane(test_rank *lane)
     }
 }
 
+static moe_problem small_problem(void)
+{
+    return solved_problem((moe_case){.hidden = 64,
+                                     .intermediate = 16,
+                                     .experts = 6,
+                                     .top_k = 3,
+                                     .ranks = RANKS,
+                                     .tokens = {40, 7, 21}});
+}
+
 static void random_kills_end_in_errors_that_name_the_victim(void **state)
 {
     layout_require(state);
-    moe_problem problem = solved_problem((moe_case){.hidden = 64,
-                                                    .intermediate = 16,
-                                                    .experts = 6,
-                                                    .top_k = 3,
-                                                    .ranks = RANKS,
-                                                    .tokens = {40, 7, 21}});
+    moe_problem problem = small_problem();
     tally *sums = shared_allocate(sizeof *sums);
     campaign.state = state;
     campaign.problem = &problem;
@@ -251,10 +273,61 @@ static void random_kills_end_in_errors_that_name_the_victim(void **state)
     moe_problem_free(&problem);
 }
 
+static void run_stopped_job(test_rank *self)
+{
+    trial *t = (trial *)self->context;
+    mw_workspace *workspace = NULL;
+    assert_ok(mw_workspace_create(self->group, &workspace));
+    moe_call call = moe_call_create(t->problem, workspace, self->rank);
+    moe_check_passes(&call);
+    if (self->rank == t->victim) {
+        t->victim_pid = getpid();
+        call.launch.team = (mw_team){run_as_victim, t};
+    }
+    ranks_meet(self);
+    self->group->timeout = 1;
+    mw_status status = pass_until_failure(&call);
+    assert_true(status == MW_ERROR_TIMEOUT || status == MW_ERROR_PEER);
+    /* The first rank that it names, after that of one who passes the news on. */
+    const char *relayed = strstr(mw_last_error(), "gave up");
+    const char *first = strstr(relayed ? relayed : mw_last_error(), "rank ");
+    if (!first || first[strlen("rank ")] != '0' + t->victim)
+        fail_msg("rank %d was stopped, but: %s", t->victim, mw_last_error());
+    if (++t->survivors_done == RANKS - 1)
+        kill(t->victim_pid, SIGKILL);
+    moe_call_free(&call);
+    mw_workspace_destroy(workspace);
+}
+
+static void run_stop(test_rank *lane)
+{
+    trial *t = shared_allocate(sizeof *t);
+    *t = (trial){.problem = campaign.problem,
+                 .victim = lane->rank % RANKS,
+                 .stops = true,
+                 .from = FROM_LAUNCH,
+                 .launch = 2 + lane->rank % 2,
+                 .fraction = (double)lane->rank / STOPS};
+    test_ranks plan = {.ranks = RANKS, .context = t, .killed = 1U << t->victim};
+    layout_run(campaign.state, plan, run_stopped_job);
+}
+
+static void a_rank_that_stops_in_a_launch_is_named_first(void **state)
+{
+    layout_require(state);
+    moe_problem problem = small_problem();
+    campaign.state = state;
+    campaign.problem = &problem;
+    ranks_run((test_ranks){.ranks = STOPS, .no_group = true}, run_stop);
+    moe_problem_free(&problem);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         ON_LAYOUTS(the_bits_do_not_depend_on_the_transport),
+        ON_LAYOUT(a_launch_holds_although_ranks_end_abruptly, LAYOUT_UCX, ""),
+        ON_TRANSPORTS(a_rank_that_stops_in_a_launch_is_named_first),
         ON_TRANSPORTS(random_kills_end_in_errors_that_name_the_victim),
     };
     if (argc > 1)

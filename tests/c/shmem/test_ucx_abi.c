@@ -52,6 +52,7 @@ static void constants_are_the_same(void **state)
         {UCX_WHOLE_MESSAGES, UCP_AM_FLAG_WHOLE_MSG},
         {UCX_RECEIVED_RENDEZVOUS, UCP_AM_RECV_ATTR_FLAG_RNDV},
         {UCX_REQUEST_HAS_FLAGS, UCP_OP_ATTR_FIELD_FLAGS},
+        {UCX_SEND_FOR_REPLY, UCP_AM_SEND_FLAG_REPLY},
         {UCX_SEND_EAGERLY, UCP_AM_SEND_FLAG_EAGER},
     };
     for (size_t i = 0; i < COUNT_OF(pairs); i++)

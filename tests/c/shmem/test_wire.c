@@ -1,6 +1,7 @@
 /* What a rank does with messages that no correct peer would send. */
 #include <signal.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "shmem/layouts.h"
 #include "shmem/remote.h"
@@ -23,6 +24,7 @@ RANKS_TEST(bad_records_break_the_group_and_write_nothing, .ranks = 2, .no_group 
         {MW_RECORD_NOTE, .bytes = 8},
         {MW_RECORD_NOTE, .bytes = 4096},
         {MW_RECORD_VERDICT, .bytes = 4096},
+        {MW_RECORD_ANSWER, .bytes = 8},
         {.kind = 99},
     };
     static const uint64_t data[512] = {BLOCK + 1};
@@ -52,9 +54,69 @@ RANKS_TEST(no_rank_passes_a_barrier_whose_puts_were_lost_between_two_others, .ra
     ranks_meet(self);
     if (self->rank == 0) {
         self->group->remote->peers[1].presence = MW_UNREACHABLE;
-        assert_ok(mw_shmem_put(self->group, block, "lost", 4, 1));
+        assert_ok(mw_group_queue_put(self->group, block, "lost", 4, NULL, 0, 1));
     }
     assert_fails(mw_shmem_barrier(self->group), MW_ERROR_PEER, "rank");
+}
+
+RANKS_TEST(a_rank_hears_that_its_puts_are_in_doubt, .ranks = 2)
+{
+    char *block = allocate_block(self, BLOCK);
+    mw_remote *remote = self->group->remote;
+    if (self->rank == 1)
+        pthread_mutex_lock(&remote->lock);
+    ranks_meet(self);
+    if (self->rank == 0) {
+        assert_ok(mw_shmem_put(self->group, block, "lost", 4, 1));
+        remote->peers[1].presence = MW_UNREACHABLE;
+        assert_fails(mw_shmem_quiet(self->group), MW_ERROR_PEER, "rank 1", "may lack");
+        assert_fails(mw_shmem_put(self->group, block, "lost", 4, 1), MW_ERROR_PEER, "rank 1");
+        assert_fails(mw_shmem_leave(self->group), MW_ERROR_PEER, "rank 1", "may lack");
+    }
+    ranks_meet(self);
+    if (self->rank == 1)
+        pthread_mutex_unlock(&remote->lock);
+}
+
+static struct sender {
+    _Atomic pid_t pid;
+    atomic_int puts;
+} * sender;
+
+/* The sender is killed once its socket is full. The receiver has read nothing by then, and writes
+ * to it before it does. */
+RANKS_TEST(every_put_that_has_returned_outlasts_its_process, .ranks = 2, .killed = 1 << 1)
+{
+    enum {
+        PIECE = 20000,
+        PIECES = 2000
+    };
+    char *inbox = allocate_block(self, (size_t)PIECE * PIECES);
+    mw_remote *remote = self->group->remote;
+    if (self->rank == 0)
+        pthread_mutex_lock(&remote->lock);
+    else
+        *sender = (struct sender){.pid = getpid()};
+    ranks_meet(self);
+    for (long piece = 0; self->rank == 1; sender->puts = (int)++piece) {
+        static char data[PIECE] = {[PIECE - 1] = 1};
+        while (sender->puts == PIECES)
+            pause();
+        assert_ok(mw_shmem_put(self->group, inbox + piece * PIECE, data, PIECE, 0));
+    }
+    assert_true(await_counter(&sender->puts, 1));
+    for (int seen = 0; seen != sender->puts; sleep_seconds(0.1))
+        seen = sender->puts;
+    kill(sender->pid, SIGKILL);
+    while (kill(sender->pid, 0) == 0)
+        sleep_seconds(1e-3);
+    for (int i = 0; i < 3; i++)
+        assert_ok(mw_remote_send(remote, 1, (mw_record){.kind = MW_RECORD_PING}, NULL));
+    pthread_mutex_unlock(&remote->lock);
+    while (mw_shmem_check(self->group, 1) == MW_OK)
+        sleep_seconds(1e-3);
+    for (long piece = 1; piece <= sender->puts; piece++)
+        assert_int_equal(inbox[piece * PIECE - 1], 1);
 }
 
 typedef struct journal {
@@ -126,7 +188,7 @@ RANKS_TEST(puts_wait_for_a_peer_that_is_far_behind, .ranks = 2)
     }
     for (int round = 1; round <= 20 && self->rank == 0; round++) {
         memset(inbox, round, BYTES);
-        assert_ok(mw_shmem_put(self->group, inbox, inbox, BYTES, 1));
+        assert_ok(mw_group_queue_put(self->group, inbox, inbox, BYTES, NULL, 0, 1));
         assert_in_range(remote->streams.to[1].backlog, 0, 128);
     }
     assert_ok(mw_shmem_barrier(self->group));
@@ -162,9 +224,13 @@ RANKS_TEST(ucx_listens_on_loopback_only_and_survives_strays, .ranks = 2)
 
 int main(void)
 {
+    sender = shared_allocate(sizeof *sender);
     const struct CMUnitTest tests[] = {
         OVER_UCX(bad_records_break_the_group_and_write_nothing),
         OVER_UCX(no_rank_passes_a_barrier_whose_puts_were_lost_between_two_others),
+        OVER_UCX(a_rank_hears_that_its_puts_are_in_doubt),
+        OVER_UCX(every_put_that_has_returned_outlasts_its_process),
+        ON_HOSTS(every_put_that_has_returned_outlasts_its_process),
         OVER_UCX(batches_are_put_in_order_and_strangers_ignored),
         OVER_UCX(loading_ucx_leaves_signals_alone),
         OVER_UCX(ucx_listens_on_loopback_only_and_survives_strays),
