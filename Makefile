@@ -35,8 +35,8 @@ $(CTEST_PREFIX) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=
 endef
 
 .PHONY: run native test test-c test-python test-oldest test-asan test-tsan check-clang lint format stress bench clean
-.PHONY: tools-build tools-test tools-lint check-interface update-interface release-interface
 .PHONY: has-gpu gpu-build gpu-check
+.PHONY: tools-build tools-test tools-lint has-gpu gpu-build gpu-check
 # Targets share a build folder, and Ninja already uses all cores.
 .NOTPARALLEL:
 
@@ -92,11 +92,7 @@ test-tsan: tools-test
 check-clang: tools-lint
 	$(call build,build/clang,$(CLANG) -DMW_TESTS=ON -DMW_BENCH=ON -DMW_WERROR=ON,all)
 
-check-interface update-interface release-interface: tools-lint
-	$(call build,$(BUILD),,megaweave shmem)
-	"$(PYTHON)" scripts/interface/check.py $(BUILD) $(@:-interface=)
-
-lint: tools-lint $(if $(FILES),,check-interface)
+lint: tools-lint
 	$(call configure,build/clang,$(CLANG) -DMW_TESTS=ON -DMW_BENCH=ON)
 	@scripts/lint build/clang "$(PYTHON)" $(FILES)
 

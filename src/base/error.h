@@ -33,12 +33,4 @@ mw_status mw_failure_raise(const mw_failure *failure);
 /* Fails with "<what>: <errno's text>", as MW_ERROR_MEMORY for ENOMEM and else MW_ERROR_SYSTEM. */
 mw_status mw_fail_errno(const char *what);
 
-/* Copies a caller's struct, which begins with its own size, into this build's `copy` of `bytes`.
- * Fields that the caller lacks are zero, and a null struct is all zero. Fails if the size is unset,
- * or if a field that this build lacks is set. */
-mw_status mw_struct_read(const char *type, const void *given, size_t bytes, void *copy);
-
-/* The other way: fills as much of a caller's struct as both know, and keeps its size. */
-mw_status mw_struct_write(const char *type, const void *ours, size_t bytes, void *given);
-
 #endif

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/structs.h"
 
 typedef struct entry {
     const struct entry *older;

@@ -5,6 +5,7 @@
 
 #include "diagnostics/archive.h"
 #include "diagnostics/collect.h"
+#include "base/structs.h"
 
 enum {
     DEFAULT_BUDGET = 1 << 30,

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "runtime/headers.h"
 #include "runtime/schedule.h"
+#include "base/structs.h"
 
 enum {
     DEFAULT_SLOTS = 1 << 14,

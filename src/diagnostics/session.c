@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/structs.h"
 
 /* Guards the two sessions. It is never held together with a session's lock. */
 static pthread_mutex_t place_lock = PTHREAD_MUTEX_INITIALIZER;

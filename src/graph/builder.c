@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "base/structs.h"
 
 mw_status mw_builder_bytes(mw_graph *graph, const void *data, size_t bytes, int32_t *offset)
 {

@@ -5,6 +5,7 @@
 
 #include "base/sizes.h"
 #include "graph/builder.h"
+#include "base/structs.h"
 
 static mw_traffic *traffic_of(const mw_graph *graph, mw_tensor tensor)
 {

@@ -11,6 +11,7 @@
 #include "runtime/schedule.h"
 #include "runtime/shrink.h"
 #include "shmem/vacancy.h"
+#include "base/structs.h"
 
 enum {
     /* Far above any machine's cores. A larger number is a mistake that would cost much memory. */

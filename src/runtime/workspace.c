@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/environment.h"
 #include "base/error.h"
+#include "base/structs.h"
 #include "base/hash.h"
 #include "runtime/headers.h"
 #include "runtime/hook.h"

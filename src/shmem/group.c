@@ -8,6 +8,7 @@
 #include "shmem/remote.h"
 #include "shmem/ucx.h"
 #include "shmem/vendor.h"
+#include "base/structs.h"
 
 #define HOPELESS_SECONDS 2.0
 

@@ -7,6 +7,7 @@
 #include "shmem/remote.h"
 #include "shmem/star.h"
 #include "shmem/vendor.h"
+#include "base/structs.h"
 
 typedef enum choice {
     CHOICE_AUTO,

@@ -6,6 +6,7 @@
 
 #include "ops/block/graph.h"
 #include "ops/moe/arguments.h"
+#include "base/structs.h"
 
 enum {
     FORWARD,

@@ -1,6 +1,8 @@
 /* From the gate's public structs to a launch's arguments. Errors name the field at fault. */
 #include "ops/gate/layer.h"
 
+#include "base/structs.h"
+
 void mw_gate_bind_tokens(const mw_gate_layer *layer, mw_gate_port port, const void *data,
                          mw_dtype dtype, mw_gate_arguments *arguments)
 {

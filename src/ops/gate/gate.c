@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "ops/gate/layer.h"
+#include "base/structs.h"
 
 typedef struct pass {
     mw_gate_layer layer;

@@ -6,6 +6,7 @@
 
 #include "ops/common.h"
 #include "ops/mhc/boundary.h"
+#include "base/structs.h"
 
 enum {
     FORWARD,

@@ -4,6 +4,7 @@
 #include "ops/common.h"
 #include "ops/moe/arguments.h"
 #include "ops/moe/graph.h"
+#include "base/structs.h"
 
 enum {
     FORWARD,

@@ -1,5 +1,7 @@
 #include "ops/stages/common.h"
 
+#include "base/structs.h"
+
 enum {
     DEFAULT_TILE_COLUMNS = 256,
     /* Rows that are packed at a time. Raising it reads the weights fewer times, and costs cache. */

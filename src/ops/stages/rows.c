@@ -4,6 +4,7 @@
 #include "ops/activation.h"
 #include "ops/squares.h"
 #include "ops/stages/common.h"
+#include "base/structs.h"
 
 #define DEFAULT_EPSILON 1e-6F
 

@@ -2,6 +2,7 @@
 #include <pthread.h>
 
 #include "base/error.h"
+#include "base/structs.h"
 #include "support/check.h"
 
 static void a_message_can_quote_the_last(void **state)
@@ -59,64 +60,37 @@ static void every_status_has_its_own_name(void **state)
 }
 
 /* One struct, as two versions of a header declare it. */
-typedef struct older {
+typedef struct sized {
     size_t size;
-    int64_t first;
-} older;
+    int64_t value;
+} sized;
 
-typedef struct newer {
-    size_t size;
-    int64_t first;
-    int64_t second;
-} newer;
-
-static void fields_that_the_caller_lacks_are_zero(void **state)
+static void structs_of_the_right_size_are_copied(void **state)
 {
     (void)state;
-    newer copy = {1, 2, 3};
-    assert_int_equal(mw_struct_read("newer", &(older){sizeof(older), 7}, sizeof copy, &copy),
-                     MW_OK);
-    assert_true(copy.first == 7 && copy.second == 0);
-    assert_int_equal(mw_struct_read("newer", NULL, sizeof copy, &copy), MW_OK);
-    assert_int_equal(copy.first, 0);
+    sized copy = {1, 2}, given = {sizeof given, 7};
+    assert_int_equal(mw_struct_read("sized", &given, sizeof copy, &copy), MW_OK);
+    assert_int_equal(copy.value, 7);
+    assert_int_equal(mw_struct_read("sized", NULL, sizeof copy, &copy), MW_OK);
+    assert_int_equal(copy.value, 0);
+    assert_int_equal(mw_struct_write("sized", &(sized){0, 8}, sizeof given, &given), MW_OK);
+    assert_true(given.size == sizeof given && given.value == 8);
+    assert_fails(mw_struct_write("sized", &copy, sizeof copy, NULL), MW_ERROR_ARGUMENT, "null");
 }
 
-static void fields_that_the_library_lacks_must_be_zero(void **state)
+static void any_other_size_is_refused(void **state)
 {
     (void)state;
-    older copy;
-    newer given = {sizeof given, 7, 0};
-    assert_int_equal(mw_struct_read("older", &given, sizeof copy, &copy), MW_OK);
-    assert_int_equal(copy.first, 7);
-    given.second = INT64_MIN;
-    assert_fails(mw_struct_read("older", &given, sizeof copy, &copy), MW_ERROR_UNSUPPORTED,
-                 "older sets a field");
-}
-
-static void an_unset_size_is_refused(void **state)
-{
-    (void)state;
-    const size_t sizes[] = {0, 1, SIZE_MAX};
+    const size_t sizes[] = {0, 1, sizeof(size_t), sizeof(sized) + 8, SIZE_MAX};
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
-        older given = {sizes[i], 7}, ours = {0};
-        assert_fails(mw_struct_read("older", &given, sizeof ours, &ours), MW_ERROR_ARGUMENT,
-                     "sizeof(older)");
-        assert_fails(mw_struct_write("older", &ours, sizeof ours, &given), MW_ERROR_ARGUMENT,
-                     "sizeof(older)");
-        assert_int_equal(given.first, 7);
+        sized given = {sizes[i], 7}, ours = {1, 2};
+        assert_fails(mw_struct_read("sized", &given, sizeof ours, &ours), MW_ERROR_ARGUMENT,
+                     "sizeof(sized)");
+        assert_int_equal(ours.value, 0);
+        assert_fails(mw_struct_write("sized", &ours, sizeof ours, &given), MW_ERROR_ARGUMENT,
+                     "sizeof(sized)");
+        assert_int_equal(given.value, 7);
     }
-}
-
-static void writing_keeps_within_the_callers_size(void **state)
-{
-    (void)state;
-    newer ours = {0, 7, 8}, given = {sizeof(older), -1, -1};
-    assert_int_equal(mw_struct_write("newer", &ours, sizeof ours, &given), MW_OK);
-    assert_true(given.size == sizeof(older) && given.first == 7 && given.second == -1);
-    given.size = sizeof given;
-    assert_int_equal(mw_struct_write("older", &ours, sizeof(older), &given), MW_OK);
-    assert_true(given.size == sizeof given && given.first == 7 && given.second == 0);
-    assert_fails(mw_struct_write("newer", &ours, sizeof ours, NULL), MW_ERROR_ARGUMENT, "null");
 }
 
 int main(void)
@@ -127,10 +101,8 @@ int main(void)
         cmocka_unit_test(a_failure_crosses_threads_only_when_kept),
         cmocka_unit_test(errno_decides_the_status),
         cmocka_unit_test(every_status_has_its_own_name),
-        cmocka_unit_test(fields_that_the_caller_lacks_are_zero),
-        cmocka_unit_test(fields_that_the_library_lacks_must_be_zero),
-        cmocka_unit_test(an_unset_size_is_refused),
-        cmocka_unit_test(writing_keeps_within_the_callers_size),
+        cmocka_unit_test(structs_of_the_right_size_are_copied),
+        cmocka_unit_test(any_other_size_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,21 +1,40 @@
 """The manual names all that is public, and nothing that does not exist."""
 
+import argparse
+import importlib
 import re
 import runpy
 
 import pytest
 
+from megaweave import cli
+
 from .pages import FENCE, PAGES, ROOT, read
 
-# These are Python's and PyTorch's.
-UNLISTED = re.compile(r"\.(__\w+__|extra_repr|add_module)$")
+
+def public_c_names():
+    code = re.sub(r"(?s)/\*.*?\*/", "", "".join(map(read, ROOT.glob("include/megaweave/*.h"))))
+    return set(re.findall(r"\b(?:mw|MW)_\w+", code))
 
 
-def public(*kinds):
-    """What `make check-interface` holds to be the interface."""
-    lists = read("scripts/interface/released.txt") + read("scripts/interface/added.txt")
-    found = re.findall(rf"(?m)^(?:{'|'.join(kinds)}) (.*?): (.*)$", lists)
-    return {name for name, value in found if not value.startswith("the same as")}
+def public_python_names():
+    """What modules without an underscore export, each object under its shortest name."""
+    package = ROOT / "python"
+    paths = [path.relative_to(package).with_suffix("") for path in package.rglob("*.py")]
+    modules = [".".join(path.parts).removesuffix(".__init__") for path in paths]
+    names = {}
+    for name in sorted((name for name in modules if "._" not in name), key=len):
+        module = importlib.import_module(name)
+        for export in getattr(module, "__all__", ()):
+            names.setdefault(id(getattr(module, export)), f"{name}.{export}")
+    return {name for name in names.values() if not name.endswith("__")}
+
+
+def leaf_commands(name, parser):
+    choices = [a.choices for a in parser._actions if isinstance(a, argparse._SubParsersAction)]
+    if not choices:
+        return {name}
+    return {leaf for word, sub in choices[0].items() for leaf in leaf_commands(f"{name} {word}", sub)}
 
 
 def quoted(text):
@@ -23,8 +42,8 @@ def quoted(text):
 
 
 def test_the_c_reference_has_every_name_under_its_header():
-    names = public("function", "type", "constant", "macro", "object")
-    assert len(names) > 250
+    names = public_c_names()
+    assert len(names) > 200
     listed = set()
     for rows in re.split(r"(?m)^(?=\| \[)", read("docs/reference-c.md"))[1:]:
         header = read("docs/" + re.search(r"\]\((.*?)\)", rows)[1])
@@ -40,17 +59,21 @@ def test_the_python_reference_has_every_name_under_its_module():
         module = section.partition("`")[0]
         for name, rest in re.findall(r"(?m)^\| `(\w+)` \|(.*)$", section):
             listed |= {f"{module}.{name}", *(f"{module}.{name}.{each}" for each in quoted(rest))}
-    names = {name for name in public("python") if not UNLISTED.search(name)}
-    assert len(names) > 200
+    names = public_python_names()
+    assert len(names) > 40
     assert not sorted(names - listed), "add these to docs/reference-python.md"
 
 
 def test_every_command_and_variable_is_described():
-    commands = public("command")
-    leaves = {c for c in commands if not any(other.startswith(f"{c} ") for other in commands)}
+    leaves = set()
+    for name, module in cli._COMMANDS.items():
+        module.add_arguments(parser := argparse.ArgumentParser())
+        leaves |= leaf_commands(f"megaweave {name}", parser)
     assert "megaweave dump diff" in leaves
     assert not leaves - quoted(read("docs/reference-python.md"))
-    missing = public("variable") - quoted("".join(map(read, PAGES)))
+    variables = set(re.findall(r'"(MEGAWEAVE_\w*[A-Z])"', read("src/base/environment.c")))
+    assert "MEGAWEAVE_CHECK" in variables
+    missing = variables - quoted("".join(map(read, PAGES)))
     assert not missing, "describe these in a page of docs/"
 
 
