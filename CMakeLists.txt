@@ -58,7 +58,7 @@ function(mw_layer name)
   target_sources(megaweave_static PRIVATE $<TARGET_OBJECTS:mw_${name}>)
 endfunction()
 
-set(MW_LAYERS base kernels shmem graph runtime diagnostics ops)
+set(MW_LAYERS base formats kernels shmem graph runtime diagnostics ops)
 foreach(layer ${MW_LAYERS})
   add_subdirectory(src/${layer})
 endforeach()

@@ -9,7 +9,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # From the bottom up. A file may include from its own layer and from those before it.
-LAYERS = ("base", "kernels", "shmem", "graph", "runtime", "cuda", "diagnostics", "ops", "tools")
+LAYERS = (
+    "base",
+    "formats",
+    "kernels",
+    "shmem",
+    "graph",
+    "runtime",
+    "cuda",
+    "diagnostics",
+    "ops",
+    "tools",
+)
 
 # What a layer must not know, although it lies below.
 APART = {"graph": {"shmem"}, "shmem": {"kernels"}}
@@ -23,6 +34,7 @@ PUBLIC = {
     "dtype": "base",
     "status": "base",
     "version": "base",
+    "weight": "base",
     "shmem": "shmem",
     "graph": "graph",
     "task": "graph",

@@ -3,6 +3,7 @@
 #define MEGAWEAVE_DTYPE_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include "megaweave/status.h"
 
@@ -19,6 +20,15 @@ typedef enum mw_dtype {
     MW_BYTE = 5,
     MW_ANY_DTYPE = 255 /* For a graph's tensor whose dtype each launch gives. */
 } mw_dtype;
+
+/* A tensor in memory. `stride` counts elements from row to row. */
+typedef struct mw_view {
+    void *data;
+    mw_dtype dtype;
+    int64_t rows;
+    int64_t columns;
+    int64_t stride;
+} mw_view;
 
 /* Bytes of one element, or 0 if `dtype` is no element type. */
 MW_API size_t mw_dtype_size(mw_dtype dtype);

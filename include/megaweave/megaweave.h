@@ -1,7 +1,7 @@
 /* All of Megaweave's C interface.
  *
- * Handles are opaque. Option structs begin with their own size and grow only at the end, and a
- * field that is zero takes its default.
+ * Handles are opaque. Option structs begin with their own size, and a field that is zero takes its
+ * default.
  *
  * Unless its header says otherwise, a call keeps no pointer that it was given, and the caller owns
  * the handle that it makes. Destroying a handle is never thread-safe: no other call may be using
@@ -26,6 +26,7 @@
 #include "megaweave/status.h"
 #include "megaweave/task.h"
 #include "megaweave/version.h"
+#include "megaweave/weight.h"
 #include "megaweave/workspace.h"
 
 #endif

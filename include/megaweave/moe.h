@@ -22,6 +22,7 @@
 #include "megaweave/dtype.h"
 #include "megaweave/launch.h"
 #include "megaweave/program.h"
+#include "megaweave/weight.h"
 #include "megaweave/workspace.h"
 
 #ifdef __cplusplus
@@ -44,18 +45,7 @@ typedef struct mw_moe_options {
     int interleaved; /* W1's outputs are g0 u0 g1 u1 ..., not all gates and then all ups. */
 } mw_moe_options;
 
-typedef enum mw_layout {
-    MW_LAYOUT_OUT_IN = 0, /* W1 [E, 2I, H] and W2 [E, H, I] */
-    MW_LAYOUT_IN_OUT = 1  /* W1 [E, H, 2I] and W2 [E, I, H] */
-} mw_layout;
-
-/* Distances in elements; all zero for a dense tensor. In a matrix, `output` or `input` must be 1,
- * and that overrides the layout. In a bias, `output` must be 1 and `input` is ignored. */
-typedef struct mw_moe_strides {
-    int64_t expert;
-    int64_t output;
-    int64_t input;
-} mw_moe_strides;
+typedef mw_strides mw_moe_strides;
 
 /* This rank's part of a weight or a bias, which is read where it lies. */
 typedef struct mw_moe_parameter {

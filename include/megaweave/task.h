@@ -16,15 +16,6 @@
 extern "C" {
 #endif
 
-/* A tensor in memory. `stride` counts elements from row to row. */
-typedef struct mw_view {
-    void *data;
-    mw_dtype dtype;
-    int64_t rows;
-    int64_t columns;
-    int64_t stride;
-} mw_view;
-
 /* A rectangle of a tensor. */
 typedef struct mw_region {
     int64_t row;

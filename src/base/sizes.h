@@ -61,10 +61,10 @@ MW_SHARED bool mw_dtype_is_float(mw_dtype dtype)
     return dtype == MW_FLOAT32 || dtype == MW_BFLOAT16 || dtype == MW_FLOAT16;
 }
 
-/* Bytes of one element of a float dtype. */
+/* Bytes of one element of a float dtype, and 0 for any other. */
 MW_SHARED int64_t mw_float_size(mw_dtype dtype)
 {
-    return dtype == MW_FLOAT32 ? 4 : 2;
+    return dtype == MW_FLOAT32 ? 4 : 2 * mw_dtype_is_float(dtype);
 }
 
 #endif

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/structs.h"
 #include "diagnostics/archive.h"
 #include "diagnostics/collect.h"
-#include "base/structs.h"
 
 enum {
     DEFAULT_BUDGET = 1 << 30,

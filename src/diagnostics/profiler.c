@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/structs.h"
 #include "runtime/headers.h"
 #include "runtime/schedule.h"
-#include "base/structs.h"
 
 enum {
     DEFAULT_SLOTS = 1 << 14,

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "graph/builder.h"
 #include "base/structs.h"
+#include "graph/builder.h"
 
 static mw_traffic *traffic_of(const mw_graph *graph, mw_tensor tensor)
 {

@@ -18,7 +18,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   list(APPEND sets sets/neon.c)
 endif()
-mw_layer(kernels SOURCES choose.c ${sets})
+mw_layer(kernels SOURCES choose.c gemm/gemm.c ${sets})
 
 # The tiles rely on inlining and constant propagation, so they are optimised in every build type.
 # Tracking each of their variables for a debugger would take most of the compile time.

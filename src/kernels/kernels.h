@@ -91,24 +91,33 @@ typedef struct mw_blend {
     float weights[MW_BLEND_ROWS][MW_BLEND_ROWS];
 } mw_blend;
 
-typedef struct mw_kernels {
-    const char *name;
+/* The product for one format and form of weights. */
+typedef struct mw_microkernel {
+    mw_dtype weights;
+    mw_form form;
 
     /* A tile's columns are best a multiple of this. */
     int64_t column_grain;
 
-    /* Room for `pack` of up to so many rows, in any form and dtype. A multiple of 64. */
-    size_t (*packed_bytes)(int64_t rows, int64_t depth);
-
-    /* Room that `multiply` and `outer` need, whatever their sizes. A multiple of 64. */
-    size_t scratch_bytes;
-
-    /* Gathers and widens the input of a product. The result serves every product with the same
-     * rows, depth, form and weight dtype. */
+    /* Gathers the input of a product, in the format that `multiply` wants. The result serves each
+     * product of this microkernel with the same rows and depth. */
     void (*pack)(const mw_product *product, const mw_rows *in, void *packed);
 
     /* Streams the weights from where they lie, once. */
     void (*multiply)(const mw_product *product, const void *packed, void *scratch);
+} mw_microkernel;
+
+typedef struct mw_kernels {
+    const char *name;
+
+    /* The registry. An entry without `multiply` ends it. */
+    const mw_microkernel *microkernels;
+
+    /* Room for any `pack` of up to so many rows. A multiple of 64. */
+    size_t (*packed_bytes)(int64_t rows, int64_t depth);
+
+    /* Room that any `multiply` and `outer` need, whatever their sizes. A multiple of 64. */
+    size_t scratch_bytes;
 
     void (*outer)(const mw_outer *outer, void *scratch);
 
@@ -140,6 +149,16 @@ typedef struct mw_kernels {
     /* out[j] = a[j] * factor * b[j], plus its old value if `accumulate`. */
     void (*times)(mw_row a, mw_row b, float factor, bool accumulate, int64_t count, mw_row out);
 } mw_kernels;
+
+/* Null if the table has none. */
+static inline const mw_microkernel *mw_microkernel_find(const mw_kernels *kernels, mw_dtype weights,
+                                                        mw_form form)
+{
+    for (const mw_microkernel *at = kernels->microkernels; at->multiply; at++)
+        if (at->weights == weights && at->form == form)
+            return at;
+    return NULL;
+}
 
 /* The best table for this CPU, or the one that MEGAWEAVE_ISA names. Thread-safe. */
 mw_status mw_kernels_get(const mw_kernels **kernels);

@@ -3,6 +3,7 @@
  * breaks, so that nobody is left waiting. */
 #include <string.h>
 
+#include "base/structs.h"
 #include "runtime/binding.h"
 #include "runtime/checker.h"
 #include "runtime/headers.h"
@@ -11,7 +12,6 @@
 #include "runtime/schedule.h"
 #include "runtime/shrink.h"
 #include "shmem/vacancy.h"
-#include "base/structs.h"
 
 enum {
     /* Far above any machine's cores. A larger number is a mistake that would cost much memory. */

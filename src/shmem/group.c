@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/structs.h"
 #include "shmem/remote.h"
 #include "shmem/ucx.h"
 #include "shmem/vendor.h"
-#include "base/structs.h"
 
 #define HOPELESS_SECONDS 2.0
 

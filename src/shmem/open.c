@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "base/environment.h"
+#include "base/structs.h"
 #include "shmem/group.h"
 #include "shmem/remote.h"
 #include "shmem/star.h"
 #include "shmem/vendor.h"
-#include "base/structs.h"
 
 typedef enum choice {
     CHOICE_AUTO,

@@ -31,11 +31,9 @@ static size_t packed_bytes(int64_t rows, int64_t depth)
     return (size_t)mw_times(mw_times(rows, padded), sizeof(float));
 }
 
-static void pack(const mw_product *product, const mw_rows *in, void *packed)
+static void pack_for_dot(const mw_product *product, const mw_rows *in, void *packed)
 {
-    if (product->form == MW_FORM_BROADCAST)
-        broadcast_pack(product, in, packed);
-    else if (product->rows < TRANSPOSED_ROWS)
+    if (product->rows < TRANSPOSED_ROWS)
         dot_pack(product, in, packed);
 #if LANES == 16
     else
@@ -43,11 +41,9 @@ static void pack(const mw_product *product, const mw_rows *in, void *packed)
 #endif
 }
 
-static void multiply(const mw_product *product, const void *packed, void *scratch)
+static void multiply_dot(const mw_product *product, const void *packed, void *scratch)
 {
-    if (product->form == MW_FORM_BROADCAST)
-        broadcast_multiply(product, packed, scratch);
-    else if (product->rows < TRANSPOSED_ROWS)
+    if (product->rows < TRANSPOSED_ROWS)
         dot_multiply(product, packed, scratch);
 #if LANES == 16
     else
@@ -57,13 +53,33 @@ static void multiply(const mw_product *product, const void *packed, void *scratc
         add_bias(product);
 }
 
+static void pack_for_broadcast(const mw_product *product, const mw_rows *in, void *packed)
+{
+    broadcast_pack(product, in, packed);
+}
+
+static void multiply_broadcast(const mw_product *product, const void *packed, void *scratch)
+{
+    broadcast_multiply(product, packed, scratch);
+    if (product->bias)
+        add_bias(product);
+}
+
+static const mw_microkernel microkernels[] = {
+    {MW_FLOAT32, MW_FORM_DOT, 32, pack_for_dot, multiply_dot},
+    {MW_BFLOAT16, MW_FORM_DOT, 32, pack_for_dot, multiply_dot},
+    {MW_FLOAT16, MW_FORM_DOT, 32, pack_for_dot, multiply_dot},
+    {MW_FLOAT32, MW_FORM_BROADCAST, 32, pack_for_broadcast, multiply_broadcast},
+    {MW_BFLOAT16, MW_FORM_BROADCAST, 32, pack_for_broadcast, multiply_broadcast},
+    {MW_FLOAT16, MW_FORM_BROADCAST, 32, pack_for_broadcast, multiply_broadcast},
+    {0},
+};
+
 const mw_kernels SET_TABLE = {
     .name = SET_NAME,
-    .column_grain = 32,
+    .microkernels = microkernels,
     .packed_bytes = packed_bytes,
     .scratch_bytes = sizeof(any_scratch),
-    .pack = pack,
-    .multiply = multiply,
     .outer = outer_product,
     .activate = activate,
     .activate_backward = activate_backward,

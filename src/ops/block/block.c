@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/structs.h"
 #include "ops/block/graph.h"
 #include "ops/moe/arguments.h"
-#include "base/structs.h"
 
 enum {
     FORWARD,

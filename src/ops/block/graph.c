@@ -2,9 +2,9 @@
 
 #include <inttypes.h>
 
+#include "base/structs.h"
 #include "ops/moe/arguments.h"
 #include "ops/moe/graph.h"
-#include "base/structs.h"
 
 static mw_status fill_size(const char *name, int64_t size, int64_t *gates)
 {

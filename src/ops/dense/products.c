@@ -53,8 +53,9 @@ static mw_status run_product(const mw_task *task)
                           .out = is_final ? out.data : spare,
                           .out_stride = is_final ? out.stride : out.columns};
     mw_rows rows = rows_of(&in);
-    kernels->pack(&product, &rows, packed);
-    kernels->multiply(&product, packed, task->scratch);
+    mw_microkernel_find(kernels, product.weight_dtype, product.form)->pack(&product, &rows, packed);
+    mw_microkernel_find(kernels, product.weight_dtype, product.form)
+        ->multiply(&product, packed, task->scratch);
     for (int64_t row = 0; row < out.rows && !is_final; row++) {
         float *sum = spare + row * out.columns;
         if (addend.data) {

@@ -105,8 +105,9 @@ static mw_dense_cut cut_stage(const mw_dense *dense, const mw_dense_extent *exte
     if (extent->most_columns) {
         int64_t across =
             mw_max(mw_divide_up(pieces, down), mw_divide_up(cut.columns, extent->most_columns));
-        cut.columns = mw_min(extent->most_columns, mw_round_up(mw_divide_up(cut.columns, across),
-                                                               dense->kernels->column_grain));
+        cut.columns =
+            mw_min(extent->most_columns, mw_round_up(mw_divide_up(cut.columns, across),
+                                                     dense->kernels->microkernels->column_grain));
     }
     cut.across = mw_divide_up(extent->columns, cut.columns);
     cut.tiles = mw_times(mw_divide_up(rows, cut.rows), cut.across);

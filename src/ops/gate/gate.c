@@ -1,8 +1,8 @@
 /* The gate's public calls. Each binds its arguments and runs one of two programs. */
 #include <stdlib.h>
 
-#include "ops/gate/layer.h"
 #include "base/structs.h"
+#include "ops/gate/layer.h"
 
 typedef struct pass {
     mw_gate_layer layer;

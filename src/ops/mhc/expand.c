@@ -128,17 +128,19 @@ static void expand_batch_backward(const mw_mhc_tile *tile, int64_t first, int64_
                           .weight_stride = shape->streams * shape->hidden,
                           .out_stride = sizeof scratch->gradients[0] / sizeof(float)};
     if (shape->logits)
-        kernels->pack(&product,
-                      &(mw_rows){.base = mw_mhc_floats(tile, MHC_D_PRODUCT, first),
-                                 .stride = shape->logits + 1},
-                      packed);
+        mw_microkernel_find(kernels, product.weight_dtype, product.form)
+            ->pack(&product,
+                   &(mw_rows){.base = mw_mhc_floats(tile, MHC_D_PRODUCT, first),
+                              .stride = shape->logits + 1},
+                   packed);
     memset(scratch->weight_gradients, 0, (size_t)tokens * sizeof *scratch->weight_gradients);
     for (int64_t column = 0; column < shape->hidden; column += WIDTH) {
         product.columns = mw_min(WIDTH, shape->hidden - column);
         for (int64_t i = 0; shape->logits && i < shape->streams; i++) {
             product.weights = mw_mhc_at(tile, MHC_PHI, 0, i * shape->hidden + column);
             product.out = scratch->gradients[0][i];
-            kernels->multiply(&product, packed, kernel_scratch);
+            mw_microkernel_find(kernels, product.weight_dtype, product.form)
+                ->multiply(&product, packed, kernel_scratch);
         }
         for (int64_t slot = 0; slot < tokens; slot++)
             hand_on(tile, first + slot, column, product.columns, scratch, slot);

@@ -4,9 +4,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/structs.h"
 #include "ops/common.h"
 #include "ops/mhc/boundary.h"
-#include "base/structs.h"
 
 enum {
     FORWARD,

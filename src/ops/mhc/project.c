@@ -29,14 +29,15 @@ mw_status mw_mhc_project(const mw_task *task)
         const mw_row v = mw_mhc_row(&tile, MHC_R, t, slice.column);
         product.rows = mw_min(MHC_BATCH, tile.end - t);
         product.out = mw_mhc_at(&tile, MHC_PARTIALS, t, task->tile * (logits + 1));
-        kernels->pack(&product, &(mw_rows){.base = v.data, .stride = width, .dtype = v.dtype},
-                      packed);
+        mw_microkernel_find(kernels, product.weight_dtype, product.form)
+            ->pack(&product, &(mw_rows){.base = v.data, .stride = width, .dtype = v.dtype}, packed);
         for (int64_t r = 0; r < product.rows; r++) {
             const void *row = mw_mhc_at(&tile, MHC_R, t + r, slice.column);
             product.out[r * product.out_stride + logits] =
                 kernels->dot(row, v.dtype, row, v.dtype, slice.columns);
         }
-        kernels->multiply(&product, packed, task->scratch);
+        mw_microkernel_find(kernels, product.weight_dtype, product.form)
+            ->multiply(&product, packed, task->scratch);
     }
     return MW_OK;
 }

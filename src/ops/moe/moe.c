@@ -1,10 +1,10 @@
 /* The layer's public calls. Each binds its arguments and runs one of two programs. */
 #include <stdlib.h>
 
+#include "base/structs.h"
 #include "ops/common.h"
 #include "ops/moe/arguments.h"
 #include "ops/moe/graph.h"
-#include "base/structs.h"
 
 enum {
     FORWARD,

@@ -49,7 +49,8 @@ static mw_product pack(const mw_task *task, const mw_moe_tile *tile)
     }
     mw_rows rows =
         mw_moe_rows(task, mw_moe_product_of(layer->job).in, tile->expert_row + tile->row, 0);
-    settings->kernels->pack(&product, &rows, task->scratch);
+    mw_microkernel_find(settings->kernels, product.weight_dtype, product.form)
+        ->pack(&product, &rows, task->scratch);
     return product;
 }
 
@@ -64,8 +65,8 @@ static void multiply(const mw_task *task, mw_product product, int64_t first, int
     product.columns = columns;
     product.out = out;
     product.out_stride = out_stride;
-    mw_moe_settings_of(task)->kernels->multiply(&product, task->scratch,
-                                                kernel_scratch(task, &product));
+    mw_microkernel_find(mw_moe_settings_of(task)->kernels, product.weight_dtype, product.form)
+        ->multiply(&product, task->scratch, kernel_scratch(task, &product));
 }
 
 static mw_status run_product(const mw_task *task)

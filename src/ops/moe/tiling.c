@@ -116,8 +116,9 @@ static mw_moe_block cut_product(const mw_task *task, mw_moe_job job, mw_moe_bloc
         rows = piece_size(rows, down, 1, most.rows);
         pieces = mw_divide_up(pieces, down);
     }
-    int64_t columns = piece_size(extent.columns, pieces,
-                                 mw_moe_settings_of(task)->kernels->column_grain, most.columns);
+    int64_t columns =
+        piece_size(extent.columns, pieces,
+                   mw_moe_settings_of(task)->kernels->microkernels->column_grain, most.columns);
     int64_t again = pieces / mw_divide_up(extent.columns, columns);
     if (again > 1)
         rows = mw_min(rows, piece_size(rows, again, FEWEST_ROWS, most.rows));
@@ -135,9 +136,10 @@ static mw_moe_block cut_gradient(const mw_task *task, mw_moe_job job, mw_moe_blo
     if (extent.rows > 1)
         return (mw_moe_block){piece_size(extent.rows, pieces, FEWEST_ROWS, extent.rows),
                               extent.columns};
-    return (mw_moe_block){1, piece_size(extent.columns, pieces,
-                                        mw_moe_settings_of(task)->kernels->column_grain,
-                                        extent.columns)};
+    return (mw_moe_block){1,
+                          piece_size(extent.columns, pieces,
+                                     mw_moe_settings_of(task)->kernels->microkernels->column_grain,
+                                     extent.columns)};
 }
 
 int64_t mw_moe_cut(const mw_task *task, mw_moe_job job, int64_t rows, const mw_moe_load *load,

@@ -47,8 +47,10 @@ static mw_status run(const mw_task *task)
         mw_rows in = {.base = mw_view_row(&views[IN], row),
                       .stride = views[IN].stride,
                       .dtype = views[IN].dtype};
-        kernels->pack(&product, &in, packed);
-        kernels->multiply(&product, packed, task->scratch);
+        mw_microkernel_find(kernels, product.weight_dtype, product.form)
+            ->pack(&product, &in, packed);
+        mw_microkernel_find(kernels, product.weight_dtype, product.form)
+            ->multiply(&product, packed, task->scratch);
         for (int64_t i = 0; i < product.rows && !is_direct; i++)
             kernels->convert(sums + i * out->columns, MW_FLOAT32, out->columns,
                              mw_view_row(out, row + i), out->dtype);

@@ -1,10 +1,10 @@
 /* The stages that work row by row. Their scratch holds three rows in fp32. */
 #include <math.h>
 
+#include "base/structs.h"
 #include "ops/activation.h"
 #include "ops/squares.h"
 #include "ops/stages/common.h"
-#include "base/structs.h"
 
 #define DEFAULT_EPSILON 1e-6F
 

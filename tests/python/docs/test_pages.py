@@ -34,7 +34,9 @@ def leaf_commands(name, parser):
     choices = [a.choices for a in parser._actions if isinstance(a, argparse._SubParsersAction)]
     if not choices:
         return {name}
-    return {leaf for word, sub in choices[0].items() for leaf in leaf_commands(f"{name} {word}", sub)}
+    return {
+        leaf for word, sub in choices[0].items() for leaf in leaf_commands(f"{name} {word}", sub)
+    }
 
 
 def quoted(text):

@@ -1,0 +1,1 @@
+mw_layer(formats SOURCES format.c weight.c)

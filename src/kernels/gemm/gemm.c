@@ -1,0 +1,51 @@
+#include "kernels/gemm/gemm.h"
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "formats/weight.h"
+
+int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t depth)
+{
+    return mw_plus((int64_t)kernels->packed_bytes(rows, depth), (int64_t)kernels->scratch_bytes);
+}
+
+mw_status mw_gemm_find(const mw_kernels *kernels, const mw_weight *weight, bool transposed,
+                       const mw_microkernel **found)
+{
+    mw_form form =
+        (weight->layout == MW_LAYOUT_OUT_IN) != transposed ? MW_FORM_DOT : MW_FORM_BROADCAST;
+    *found = mw_microkernel_find(kernels, weight->dtype, form);
+    if (*found)
+        return MW_OK;
+    return mw_fail(MW_ERROR_UNSUPPORTED, "the %s kernels cannot multiply with %s in this direction",
+                   kernels->name, mw_dtype_name(weight->dtype));
+}
+
+mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw_weight *bias,
+                           mw_gemm_output out)
+{
+    const mw_microkernel *kernel = NULL;
+    MW_TRY(mw_gemm_find(tile->kernels, weight, tile->transposed, &kernel));
+    mw_weight part = tile->transposed ? mw_weight_at(weight, 0, 0, out.first)
+                                      : mw_weight_at(weight, 0, out.first, 0);
+    mw_product product = {.rows = tile->rows,
+                          .depth = tile->depth,
+                          .columns = out.columns,
+                          .form = kernel->form,
+                          .weight_dtype = part.dtype,
+                          .weights = part.data,
+                          .weight_stride = mw_weight_row_stride(&part),
+                          .out = out.data,
+                          .out_stride = out.stride};
+    if (bias) {
+        product.bias = mw_weight_at(bias, 0, out.first, 0).data;
+        product.bias_dtype = bias->dtype;
+    }
+    if (tile->packed_for != kernel)
+        kernel->pack(&product, &tile->in, tile->room);
+    tile->packed_for = kernel;
+    /* The kernel's scratch follows the rows closely, so that a usual tile touches one huge page. */
+    kernel->multiply(&product, tile->room,
+                     (char *)tile->room + tile->kernels->packed_bytes(tile->rows, tile->depth));
+    return MW_OK;
+}

@@ -1,0 +1,1 @@
+mw_test(weights test_weights.c)
