@@ -107,7 +107,9 @@ def load_sharded(
     is_sharded = isinstance(ep_group, dist.ProcessGroup) and ep_group.size() > 1
     if is_sharded and options.get("offload_folder") is not None:
         # The ranks would overwrite each other's files.
-        options["offload_folder"] = os.path.join(options["offload_folder"], f"rank{dist.get_rank()}")
+        options["offload_folder"] = os.path.join(
+            options["offload_folder"], f"rank{dist.get_rank()}"
+        )
     options.setdefault("experts_implementation", IMPLEMENTATION)
     with (
         mock.patch.object(modeling_utils, stock.__name__, load),

@@ -25,7 +25,9 @@ def _in_file(values: Tensor, folder: str | None) -> Tensor:
         # A write to the mapping would report a full disk as SIGBUS.
         file.write(values.contiguous().view(torch.uint8).numpy().data)
         file.flush()
-        return torch.from_file(file.name, True, values.numel(), dtype=values.dtype).view(values.shape)
+        return torch.from_file(file.name, True, values.numel(), dtype=values.dtype).view(
+            values.shape
+        )
 
 
 def _keep_on_cpu(model: nn.Module, device_map: dict[str, Any], path: str) -> bool:

@@ -86,7 +86,9 @@ def group_of(model: nn.Module) -> dist.ProcessGroup | None:
 def label_state(experts: Experts, state: dict[str, Any], prefix: str, _: object) -> None:
     """The state_dict hook in a pickle of version 0.1.0, whose parameters may still be plain."""
     _modules.label_module(experts)
-    state.update({prefix + name: getattr(experts, name).detach() for name in parameter_names(experts)})
+    state.update(
+        {prefix + name: getattr(experts, name).detach() for name in parameter_names(experts)}
+    )
 
 
 def select_state(

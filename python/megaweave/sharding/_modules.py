@@ -22,7 +22,8 @@ def become_shard(parameter: nn.Parameter, local: Tensor, share: Share) -> None:
     """In place, so that tied weights stay tied and an optimizer keeps its parameters."""
     shard = nn.Parameter(label(local, share), parameter.requires_grad)
     hooks = {
-        name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
+        name: getattr(parameter, name)
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks")
     }
     # torch.utils.swap_tensors would refuse a parameter that an output's graph still refers to.
     torch._C._swap_tensor_impl(parameter, shard)

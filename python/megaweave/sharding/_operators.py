@@ -266,7 +266,9 @@ def _find_rule(func: Any) -> Rule | None:
         return None
     if name not in _RULES:
         single = name.removeprefix("_foreach_")
-        if single in ("max", "min") or not (_RULES.get(single) is _expertwise or _is_pointwise(single)):
+        if single in ("max", "min") or not (
+            _RULES.get(single) is _expertwise or _is_pointwise(single)
+        ):
             return None
         _RULES[name] = _expertwise if single == name else _on_lists
     return _RULES[name]

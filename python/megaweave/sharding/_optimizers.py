@@ -32,7 +32,9 @@ def _shard_state(optimizer: Optimizer, *_: object) -> None:
             if value._share != share:
                 state[key] = ExpertShard(own_part(value, share, name), share)
         # One row may be a statistic over all experts.
-        elif value.shape == parameter.shape or (value.shape == parameter._local.shape and len(value) != 1):
+        elif value.shape == parameter.shape or (
+            value.shape == parameter._local.shape and len(value) != 1
+        ):
             state[key] = ExpertShard(own_part(value, share, name).clone(), share)
 
 

@@ -133,12 +133,14 @@ def _save_pretrained(stock: Method, model: nn.Module, *args: Any, **kwargs: Any)
         if os.path.isfile(folder := call.arguments["save_directory"]):
             raise NotADirectoryError(f"{folder} is a file, not a folder")
         return stock(*call.args, **call.kwargs)
-    
+
 
 def _check_whole(state: dict[str, Any], model: nn.Module) -> None:
     for key, shard in model.state_dict().items():
         if isinstance(shard, ExpertShard) and key in state and len(state[key]) != len(shard):
-            raise ValueError(f"{key} holds {len(state[key])} of {len(shard)} experts, and is no shard")
+            raise ValueError(
+                f"{key} holds {len(state[key])} of {len(shard)} experts, and is no shard"
+            )
 
 
 def _runs_on_megaweave(model: nn.Module) -> bool:

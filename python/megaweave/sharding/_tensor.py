@@ -206,7 +206,9 @@ def _unpickle(
     if version != _PICKLE_VERSION:
         raise ValueError(f"this shard has format version {version}: it takes a newer Megaweave")
     shard = label(local, Share(num_experts, _restore(*place)))
-    return nn.Parameter(shard, requires_grad) if is_parameter else shard.requires_grad_(requires_grad)
+    return (
+        nn.Parameter(shard, requires_grad) if is_parameter else shard.requires_grad_(requires_grad)
+    )
 
 
 torch.serialization.add_safe_globals([_unpickle])

@@ -48,7 +48,9 @@ def resumes_with_dcp(rank, size, kind, generated, folder):
     optimizer = adam(model)
     state = checkpoint_of(model, optimizer)
     dcp.load(state, checkpoint_id=folder)
-    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
     loaded = whole(model.state_dict())
     train(model, optimizer, [1], 3, rank if size > 1 else None)
     return loaded, whole(model.state_dict())
@@ -109,7 +111,10 @@ def saves_its_own(rank, size, kind, folder):
     dist.barrier()
     own, other = (torch.load(folder / f"{each}.pt") for each in (rank, 1 - rank))
     unlabelled = {k: v.to_local() if isinstance(v, ExpertShard) else v for k, v in own[0].items()}
-    for wrong, message in ((other[0], "holds experts .:. of 4"), (unlabelled, "nothing says which")):
+    for wrong, message in (
+        (other[0], "holds experts .:. of 4"),
+        (unlabelled, "nothing says which"),
+    ):
         for assign in (False, True):
             with pytest.raises(ValueError, match=message):
                 copy.deepcopy(model).load_state_dict(wrong, assign=assign)
@@ -176,7 +181,13 @@ def test_what_the_release_saved_on_two_ranks_opens(tmp_path):
 
 def offloads(rank, size, family, folder):
     places = {"model.layers.0": "disk"}
-    for name in ("model.embed_tokens", "model.layers.1", "model.norm", "model.rotary_emb", "lm_head"):
+    for name in (
+        "model.embed_tokens",
+        "model.layers.1",
+        "model.norm",
+        "model.rotary_emb",
+        "lm_head",
+    ):
         places[name] = "cpu"
     options = {"device_map": places, "offload_folder": folder / "offload"}
     model = load_sharded(folder / "model", dist.group.WORLD, **options)
@@ -194,4 +205,6 @@ def offloads(rank, size, family, folder):
 def test_layers_on_disk_with_one_folder_for_all_ranks(family, tmp_path):
     small_model(family).save_pretrained(tmp_path / "model")
     ranks.run(2, offloads, family, tmp_path)
-    assert_same_state(*(load_file(tmp_path / each / "model.safetensors") for each in ("saved", "model")))
+    assert_same_state(
+        *(load_file(tmp_path / each / "model.safetensors") for each in ("saved", "model"))
+    )

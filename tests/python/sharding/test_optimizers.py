@@ -108,7 +108,9 @@ def test_optimizers_that_flatten_or_broadcast_are_refused():
 def under_fsdp(rank, size, kind):
     model, stock = sharded_model(kind), stock_model()
     shards = {each for each in model.parameters() if isinstance(each, ExpertShard)}
-    fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (size,)), ignored_params=shards)
+    fully_shard(
+        model, mesh=dist.device_mesh.init_device_mesh("cpu", (size,)), ignored_params=shards
+    )
     batch = tokens(size, 9)
     model(batch[rank, None], labels=batch[rank, None]).loss.backward()
     stock(batch, labels=batch).loss.backward()
@@ -128,7 +130,9 @@ def adapted(model, **options):
 
 
 def adapts_attention(rank, size):
-    models = [adapted(each, target_modules=["q_proj"]) for each in (sharded_model("hook"), stock_model())]
+    models = [
+        adapted(each, target_modules=["q_proj"]) for each in (sharded_model("hook"), stock_model())
+    ]
     for model, place in zip(models, (rank, None), strict=True):
         train(model, optim.SGD(model.parameters(), lr=0.1), range(2), size, place)
     assert_same_state(models[0].state_dict(), models[1].state_dict(), 1e-5)
@@ -139,7 +143,10 @@ def test_lora_beside_the_experts():
 
 
 def adapts_experts(rank, size, folder):
-    targets = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    targets = {
+        "target_modules": [],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    }
     model, stock = adapted(sharded_model("hook"), **targets), adapted(stock_model(), **targets)
     batch = tokens(1, 9, rank)
     with torch.no_grad():
@@ -147,7 +154,10 @@ def adapts_experts(rank, size, folder):
     for each, name in ((model, "sharded"), (stock, "stock")):
         each.save_pretrained(folder / f"{name}{rank}")
     assert_same_state(
-        *(load_file(folder / f"{name}{rank}/adapter_model.safetensors") for name in ("sharded", "stock"))
+        *(
+            load_file(folder / f"{name}{rank}/adapter_model.safetensors")
+            for name in ("sharded", "stock")
+        )
     )
     with pytest.raises(NotImplementedError, match="adapters"):
         model(batch, labels=batch)

@@ -207,7 +207,9 @@ def owns_its_weights(rank, size):
     for part, full in zip(owner.parameters(), whole.parameters(), strict=True):
         assert torch.allclose(part.grad, full.grad, rtol=1e-4, atol=1e-5)
     with pytest.raises(ValueError, match="the layer runs as rank 0 of 1"):
-        whole.experts(x, torch.zeros(8, 2, dtype=torch.long), torch.ones(8, 2), tuple(owner.weights))
+        whole.experts(
+            x, torch.zeros(8, 2, dtype=torch.long), torch.ones(8, 2), tuple(owner.weights)
+        )
 
     unlabelled = Owner(world, lambda local: nn.Parameter(local[:2].clone()))
     with pytest.raises(ValueError, match="ExpertShard.from_local"):
