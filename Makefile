@@ -35,7 +35,6 @@ $(CTEST_PREFIX) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=
 endef
 
 .PHONY: run native test test-c test-python test-oldest test-asan test-tsan check-clang lint format stress bench clean
-.PHONY: has-gpu gpu-build gpu-check
 .PHONY: tools-build tools-test tools-lint has-gpu gpu-build gpu-check
 # Targets share a build folder, and Ninja already uses all cores.
 .NOTPARALLEL:

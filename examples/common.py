@@ -1,6 +1,7 @@
 """What the examples share: joining torchrun's ranks, choosing threads, and reporting bad input."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -60,4 +61,6 @@ def run(job: Job, options: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     if group is not None:
+        # A model that still refers to the group would keep its threads running into the exit.
+        gc.collect()
         dist.destroy_process_group()

@@ -42,7 +42,8 @@ class _Launch(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         operator, flags, backward = ctx.settings
         try:
-            saved = _plain.restore(operator.title, ctx.saved_tensors, ctx.forms)
+            names = ("the ticket", *["an output"] * len(operator.kept), *operator.names)
+            saved = _plain.restore(names, ctx.saved_tensors, ctx.forms)
         except Error:
             # A recomputation under checkpointing failed, and all ranks know.
             raise

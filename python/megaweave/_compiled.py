@@ -56,7 +56,7 @@ def _backward(
     if kept:
         outputs = operator.fake_outputs([operands[0].to("meta"), *operands[1:]], flags)  # type: ignore[union-attr]
         wanted_forms = _plain.forms([outputs[i] for i in operator.kept])
-        kept = list(_plain.restore(operator.title, kept, wanted_forms))
+        kept = list(_plain.restore(["an output"] * len(kept), kept, wanted_forms))
     found = operator.backward(operator.settle(operands), flags, kept, ticket, gradients, wanted)
     return [gradient for gradient in found if gradient is not None]
 

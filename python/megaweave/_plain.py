@@ -89,15 +89,15 @@ def forms(tensors: Sequence[Any]) -> list[Any]:
     return [each if each is None else (each.dtype, each.shape) for each in tensors]
 
 
-def restore(title: str, saved: Sequence[Any], wanted: list[Any]) -> Sequence[Any]:
+def restore(names: Sequence[str], saved: Sequence[Any], wanted: list[Any]) -> Sequence[Any]:
     """Saved tensors in the `forms` that they had. A hook may hand back anything."""
     found = forms(saved)
     if found == wanted:
         return saved
-    for now, before in zip(found, wanted, strict=True):
+    for name, now, before in zip(names, found, wanted, strict=False):
         if before and now[1] != before[1]:
-            raise RuntimeError(
-                f"{title} saved a tensor of shape {list(before[1])} for its backward pass, and got "
-                f"one of shape {list(now[1])} back"
+            raise ValueError(
+                f"{name} has shape {tuple(now[1])}, but had {tuple(before[1])} when it was saved "
+                "for the backward pass"
             )
     return [form and each.to(form[0]) for each, form in zip(saved, wanted, strict=True)]

@@ -74,7 +74,8 @@ def run(arguments: argparse.Namespace) -> int:
     library = _loader.library()
     operator = _OPERATORS[arguments.operator]
     fields = [0] * operator.has_name + [getattr(arguments, size) for size in operator.sizes]
-    options = (ctypes.c_int64 * (1 + len(fields)))(8 * (1 + len(fields)), *fields)
+    words = {"block": 11, "gate": 10, "moe": 9, "mhc": 7}[arguments.operator]
+    options = (ctypes.c_int64 * words)(8 * words, *fields)
     place = (arguments.rank, arguments.ranks) if operator.has_ranks else ()
     image = ctypes.c_void_p()
     plan = getattr(library, operator.function)

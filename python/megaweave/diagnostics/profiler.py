@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import tempfile
 import warnings
@@ -90,4 +91,4 @@ class profile(_session.Session):
     def summary(self) -> str:
         """Where the time of that window went."""
         self._require_start()
-        return _summary.describe(_trace.parse(_files.decode(self._text(), "the trace")))
+        return _summary.describe(_trace.parse(json.loads(self._text())))

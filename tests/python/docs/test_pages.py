@@ -14,7 +14,7 @@ from .pages import FENCE, PAGES, ROOT, read
 
 def public_c_names():
     code = re.sub(r"(?s)/\*.*?\*/", "", "".join(map(read, ROOT.glob("include/megaweave/*.h"))))
-    return set(re.findall(r"\b(?:mw|MW)_\w+", code))
+    return set(re.findall(r"\b(?:mw|MW)_\w+", code)) - {"MW_API"}
 
 
 def public_python_names():
@@ -27,7 +27,7 @@ def public_python_names():
         module = importlib.import_module(name)
         for export in getattr(module, "__all__", ()):
             names.setdefault(id(getattr(module, export)), f"{name}.{export}")
-    return {name for name in names.values() if not name.endswith("__")}
+    return {name for name in names.values() if not name.endswith("__")} - set(modules)
 
 
 def leaf_commands(name, parser):
@@ -73,7 +73,8 @@ def test_every_command_and_variable_is_described():
         leaves |= leaf_commands(f"megaweave {name}", parser)
     assert "megaweave dump diff" in leaves
     assert not leaves - quoted(read("docs/reference-python.md"))
-    variables = set(re.findall(r'"(MEGAWEAVE_\w*[A-Z])"', read("src/base/environment.c")))
+    sources = [*ROOT.glob("src/**/*.c"), *ROOT.glob("tools/**/*.c"), *ROOT.glob("python/**/*.py")]
+    variables = set(re.findall(r'"(MEGAWEAVE_\w*[A-Z])"', "".join(map(read, sources))))
     assert "MEGAWEAVE_CHECK" in variables
     missing = variables - quoted("".join(map(read, PAGES)))
     assert not missing, "describe these in a page of docs/"

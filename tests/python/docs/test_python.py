@@ -142,9 +142,9 @@ def train_a_block(code):
 
 
 def test_gate():
-    first, sharded, adopting = blocks("docs/gate.md", "python")
+    first, sharded, adopting, in_place = blocks("docs/gate.md", "python")
     names = {"model": small_model("qwen3_moe")}
-    execute("docs/gate.md", first + adopting, names)
+    execute("docs/gate.md", first + adopting + in_place, names)
     assert names["y"].shape == (4, 16, 1024)
     assert names["layer"].gate.weight is names["block"].gate.weight
     assert len(set(map(str, on_two_ranks(train_a_block, sharded)))) == 1

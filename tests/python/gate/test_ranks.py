@@ -74,7 +74,7 @@ def states(rank, size):
     both = [None, None]
     dist.all_gather_object(both, block.state_dict())
     block.load_state_dict(both[rank])
-    with pytest.raises(ValueError, match="holds experts .:., but this rank has"):
+    with pytest.raises(ValueError, match="holds experts .:. of .*, but this rank has"):
         block.load_state_dict(both[1 - rank])
     with pytest.raises(ValueError, match="cannot become rank 0 of 1"):
         block.ep_group = None

@@ -12,7 +12,8 @@ def weights_of(gate):
 
 
 @pytest.mark.oldest
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="machine: this PyTorch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore:Converting a tensor", "ignore:torch.tensor results")
 @pytest.mark.parametrize("make", [make_gate, make_block])
 def test_jit_trace_records_the_launch(make):
     module, x = make().requires_grad_(False), normal(1, 7, 24)
@@ -42,7 +43,7 @@ def test_a_hook_that_narrows_only_rounds(make):
 
 
 def test_a_hook_that_shortens_is_refused():
-    with pytest.raises(RuntimeError, match=r"shape \[300, 12\].* shape \[5, 12\] back"):
+    with pytest.raises(ValueError, match=r"an output has shape \(5, 12\), but had \(300, 12\)"):
         gradient(
             weights_of(make_gate()), torch.detach, lambda t: t[:5] if t.shape == (300, 12) else t
         )

@@ -45,7 +45,7 @@ def save_model(folder, family, **changes):
     inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained(folder)
-    small_model(family, vocab_size=len(alphabet), **changes).save_pretrained(folder)
+    small_model(family, "eager", vocab_size=len(alphabet), **changes).save_pretrained(folder)
     return folder
 
 

@@ -218,7 +218,7 @@ def test_save_pretrained_writes_what_one_stock_process_would(family, total, way,
 
 def saves_wrongly(rank, size, folder):
     model = sharded_model()
-    with pytest.raises(megaweave.Error, match="save_pretrained"):
+    with pytest.raises(megaweave.Error, match="rank 0 called" if rank else "save_pretrained"):
         model.save_pretrained(folder / "alone") if rank == 0 else model(tokens(1, 3))
     assert not (folder / "alone").exists()
     with pytest.raises(OSError, match="Not a directory"):
@@ -256,7 +256,7 @@ def copies(rank, size):
     theirs = [None, None]
     dist.all_gather_object(theirs, (model, model.state_dict()))
     other_model, other_state = theirs[1 - rank]
-    with pytest.raises(ValueError, match="holds experts .:., but this rank has"):
+    with pytest.raises(ValueError, match="holds experts .:. of .*, but this rank has"):
         model.load_state_dict(other_state)
     with pytest.raises(ValueError, match=f"experts of rank {1 - rank} of 2"):
         other_model(batch)

@@ -20,7 +20,8 @@ PR_SET_THP_DISABLE = 41
 
 def workspace_bytes(kind, tokens, experts):
     megaweave.experts.reset()
-    Case(kind, experts).step(tokens)
+    case = Case(kind, experts)
+    case.step(tokens)
     stats = Case("experts").module.workspace_stats()
     return stats["private_bytes"] + stats["saved_bytes"]
 
