@@ -126,7 +126,8 @@ mw_status mw_stream_flush(mw_streams *streams, int rank)
     if (s->flushing == s->next_out)
         return MW_OK;
     MW_TRY(queue_batch(streams, rank));
-    s->last->flushes = s->flushing = s->next_out;
+    s->flushing = s->next_out;
+    s->last->flushes = s->next_out;
     return MW_OK;
 }
 

@@ -20,7 +20,7 @@ _COMMANDS = {"info": info, "plan": plan, "trace": trace, "dump": dump, "codegen"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, 1 for a failed job or check, or 3 for an undecided one. Wrong usage exits with 2."""
+    """Returns 0, 1 for a failed job or check, or 3 for an undecided one. Wrong usage gives 2."""
     parser = argparse.ArgumentParser(
         prog="megaweave", description="Tools of the Megaweave runtime.", allow_abbrev=False
     )

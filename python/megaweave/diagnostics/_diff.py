@@ -93,7 +93,7 @@ class Comparison:
         )
 
     def _have_close_sums(self, a: Sheet, b: Sheet) -> bool:
-        """Whether the ranks hold partial sums of one tensor, as of a replicated weight's gradient."""
+        """Whether the ranks hold partial sums of one tensor, such as a gate's gradient."""
         parts = a.by_rank(), b.by_rank()
         if not (a.is_stored and b.is_stored) or len({p.shape for p in parts[0] + parts[1]}) > 1:
             return False

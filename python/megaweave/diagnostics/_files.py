@@ -88,7 +88,7 @@ def load(path: Path) -> Any:
     """JSON in any Unicode encoding, gzipped or not."""
     with path.open("rb") as file:
         try:
-            stream: Any = gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             data = _memory.read(stream, path, _PARSED_GROWTH)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is damaged, or not JSON: {error}") from None

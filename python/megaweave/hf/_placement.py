@@ -70,7 +70,7 @@ def placement_of(module: nn.Module) -> Placement | None:
 
 def _describe(module: nn.Module) -> tuple[Sequence[str], Share] | None:
     placement = placement_of(module)
-    return placement and (parameter_names(module), placement.share)
+    return None if placement is None else (parameter_names(module), placement.share)
 
 
 _modules.DESCRIBERS.append(_describe)

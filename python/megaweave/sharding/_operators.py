@@ -219,7 +219,7 @@ def _rows(arguments: Arguments) -> Iterator[Arguments]:
 
 @_rule("_fused_adagrad_ _fused_adam_ _fused_adamw_ _fused_sgd_")
 def _on_lists(func: Any, arguments: Arguments, _: Share) -> Any:
-    results = []
+    results: list[Tensor] = []
     for index, row in enumerate(_rows(arguments)):
         if isinstance(row.get("scalars"), Tensor):
             row["scalars"] = row["scalars"][index : index + 1]

@@ -75,7 +75,7 @@ class ExpertShard(Tensor):
         """Collective. A plain copy of all ranks' experts, without a gradient."""
         return self._share.gather(self._local, "full_tensor()")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ExpertShard({self._local!r}, {self._share})"
 
     @classmethod
@@ -143,7 +143,7 @@ class ExpertShard(Tensor):
     # torch.distributed.checkpoint's protocol. A rank without experts has no chunk.
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint import ChunkStorageMetadata
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         offsets = torch.Size((self.local_experts.start, *[0] * (self.dim() - 1)))
         return [ChunkStorageMetadata(offsets, self._local.shape)] if self.local_experts else []
@@ -226,8 +226,8 @@ def label(local: Tensor, share: Share) -> ExpertShard:
 def check_same(found: Share, wanted: Share, name: str) -> None:
     if found.key != wanted.key:
         raise ValueError(
-            f"{name} holds {found}, but this rank has {wanted}. A checkpoint of all experts, or one "
-            "of torch.distributed.checkpoint, loads on any rank"
+            f"{name} holds {found}, but this rank has {wanted}. A checkpoint of all experts, or "
+            "one of torch.distributed.checkpoint, loads on any rank"
         )
 
 

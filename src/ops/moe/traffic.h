@@ -161,7 +161,7 @@ MW_SHARED mw_moe_parcel mw_moe_parcel_of(const mw_task *task)
                            .count = count,
                            .first_row = peer->our_token,
                            .row_bytes = row_bytes,
-                           .batch = mw_max(1, MOE_SEND_BYTES / row_bytes)};
+                           .batch = mw_max(1, MOE_SEND_BYTES / mw_max(1, row_bytes))};
 }
 
 /* Other ranks return results in the order of the positions, less those that stayed at home. */

@@ -290,16 +290,16 @@ static void check_longer_struct(scene *at)
     struct {
         mw_moe_inputs known;
         int64_t later;
-    } inputs = {at->call.inputs, 1};
+    } inputs = {at->call.inputs, 0};
     inputs.known.size = sizeof inputs;
     void *y = at->call.ports[MOE_Y].data;
-    assert_int_not_equal(mw_moe_forward(at->call.moe, &inputs.known, NULL, y, NULL), MW_OK);
-    inputs.later = 0;
-    assert_ok(mw_moe_forward(at->call.moe, &inputs.known, NULL, y, NULL));
+    assert_fails(mw_moe_forward(at->call.moe, &inputs.known, NULL, y, NULL), MW_ERROR_ARGUMENT,
+                 "mw_moe_inputs.size");
+    assert_ok(mw_moe_forward(at->call.moe, &at->call.inputs, NULL, y, NULL));
     moe_check_port(&at->call, MOE_Y);
 }
 
-static void unknown_fields_must_be_zero(void **state)
+static void a_struct_of_another_release_is_refused(void **state)
 {
     (void)state;
     scene_run((moe_case){0}, check_longer_struct);
@@ -313,7 +313,7 @@ int main(void)
         cmocka_unit_test(null_structs_and_a_bindings_refusal),
         cmocka_unit_test(a_handle_of_another_layer),
         cmocka_unit_test(bad_options_and_null_objects),
-        cmocka_unit_test(unknown_fields_must_be_zero),
+        cmocka_unit_test(a_struct_of_another_release_is_refused),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

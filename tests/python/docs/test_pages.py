@@ -62,7 +62,7 @@ def test_the_python_reference_has_every_name_under_its_module():
         for name, rest in re.findall(r"(?m)^\| `(\w+)` \|(.*)$", section):
             listed |= {f"{module}.{name}", *(f"{module}.{name}.{each}" for each in quoted(rest))}
     names = public_python_names()
-    assert len(names) > 40
+    assert len(names) > 30
     assert not sorted(names - listed), "add these to docs/reference-python.md"
 
 

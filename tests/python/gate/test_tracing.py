@@ -12,8 +12,10 @@ def weights_of(gate):
 
 
 @pytest.mark.oldest
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="machine: this PyTorch has no jit.trace")
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace", "ignore:Converting a tensor", "ignore:torch.tensor results")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="machine: this PyTorch lacks it")
+@pytest.mark.filterwarnings(
+    "ignore:.*torch.jit.trace", "ignore:Converting a tensor", "ignore:torch.tensor results"
+)
 @pytest.mark.parametrize("make", [make_gate, make_block])
 def test_jit_trace_records_the_launch(make):
     module, x = make().requires_grad_(False), normal(1, 7, 24)

@@ -1,4 +1,4 @@
-"""Optimizers, scalers and wrappers match one process, or are refused before they change anything."""
+"""Optimizers, scalers and wrappers match one process, or are refused before any change."""
 
 import copy
 from functools import partial

@@ -26,9 +26,9 @@ _CONTAINERS = (list, tuple, set, frozenset, deque)
 _ARRAY_PACKAGES = ("numpy", "torch")
 # Special methods that no expression runs, or that dataclasses write.
 _PASSIVE_METHODS = {
-    f"__{name}__"
-    for name in "init post_init new del call eq hash repr setattr delattr replace getstate setstate "
-    "getnewargs reduce annotate_func".split()
+    *("__init__", "__post_init__", "__new__", "__del__", "__call__", "__eq__", "__hash__"),
+    *("__repr__", "__setattr__", "__delattr__", "__replace__", "__getstate__", "__setstate__"),
+    *("__getnewargs__", "__reduce__", "__annotate_func__"),
 }
 
 

@@ -46,7 +46,7 @@ def _only_holds(statement: Statement, node: ast.AST) -> bool:
         match parent:
             case ast.List() | ast.Tuple() | ast.Set():
                 continue
-            case ast.Dict() if (None, child) not in zip(parent.keys, parent.values, strict=True):
+            case ast.Dict() if (None, child) not in [*zip(parent.keys, parent.values, strict=True)]:
                 continue
             case ast.Assign():
                 return not any(isinstance(each, ast.List | ast.Tuple) for each in parent.targets)
