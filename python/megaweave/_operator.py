@@ -16,7 +16,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
-from megaweave import _loader, _plain
+from megaweave import _loader, _plain, _storage
 from megaweave._errors import Error
 from megaweave._workspace import Placement, Workspace
 
@@ -83,6 +83,7 @@ class Operator(abc.ABC):
         # Compiled code finds the operator by a tensor, so that all layers can share that code.
         self._number = next(_keys)
         _by_key[self._number] = self
+        weakref.finalize(self, _storage.release).atexit = False
         with torch.inference_mode(False):
             self.key = self.new_key()
             # An operand that makes autograd run the backward pass, where no other would.
@@ -104,6 +105,8 @@ class Operator(abc.ABC):
             raise
 
     def open(self) -> Handle:
+        """Each pass begins with this."""
+        _storage.count_pass()
         handle = self._handle
         if handle is None or not handle.workspace.is_open:
             handle = self._handle = self.create(self.placement.workspace())

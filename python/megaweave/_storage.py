@@ -18,7 +18,47 @@ from megaweave._errors import Error
 # Smaller blocks come from memory that malloc keeps.
 _POOLED_FROM = 128 << 10
 
-_free: dict[int, list[mmap.mmap]] = collections.defaultdict(list)
+# Passes for which a block may lie unused.
+_IDLE_PASSES = 1024
+_SWEEP_PASSES = 128
+
+
+class _Pool:
+    """The blocks of one size. The last to come back is the first to go out, so a surplus ages."""
+
+    def __init__(self) -> None:
+        self.free: list[tuple[int, mmap.mmap]] = []  # With the pass in which each came back.
+        self.idle_passes = _IDLE_PASSES
+        self.dropped_since: int | None = None
+
+    def take(self, size: int) -> mmap.mmap:
+        with contextlib.suppress(IndexError):
+            return self.free.pop()[1]
+        # A loop that needs the size rarely stops allocating after its second time.
+        if self.dropped_since is not None:
+            self.idle_passes = max(self.idle_passes, 2 * (_passes - self.dropped_since))
+            self.dropped_since = None
+        return _map(size)
+
+    def give_back(self, block: mmap.mmap) -> None:
+        self.free.append((_passes, block))
+
+    def sweep(self) -> None:
+        with contextlib.suppress(IndexError):
+            while _passes - self.free[0][0] > self.idle_passes:
+                self.dropped_since = self.free.pop(0)[0]
+
+
+_pools: dict[int, _Pool] = collections.defaultdict(_Pool)
+_passes = 0
+
+
+def count_pass() -> None:
+    global _passes
+    _passes += 1
+    if _passes % _SWEEP_PASSES == 0:
+        for pool in list(_pools.values()):
+            pool.sweep()
 
 
 def _map(size: int) -> mmap.mmap:
@@ -32,13 +72,10 @@ def _map(size: int) -> mmap.mmap:
 
 
 def _lease(size: int, room: int, dtype: torch.dtype) -> torch.Tensor:
-    free = _free[room]
-    try:
-        block = free.pop()
-    except IndexError:
-        block = _map(room)
+    pool = _pools[room]
+    block = pool.take(room)
     lease = memoryview(block)[:size]
-    weakref.finalize(lease, free.append, block).atexit = False
+    weakref.finalize(lease, pool.give_back, block).atexit = False
     return torch.frombuffer(lease, dtype=dtype)
 
 
@@ -61,4 +98,4 @@ def empty_activation(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 def release() -> None:
     """Gives the unused memory back to the system, and the rest when its tensors are gone."""
-    _free.clear()
+    _pools.clear()

@@ -1,6 +1,7 @@
 """What one layer of granite-3.1-1b costs in fp32, as the kernel counts a process's memory."""
 
 import ctypes
+import gc
 import re
 import resource
 from pathlib import Path
@@ -95,3 +96,35 @@ def test_plain_backward_reuses_its_gradients_pages():
     assert used <= WEIGHT_BYTES + 64 * MIB
     # Fresh gradients would fault more often than this, even on huge pages.
     assert faults < 4 * WEIGHT_BYTES // (2 * MIB)
+
+
+def pooled_bytes_that_stay(rank, size):
+    def train(layer):
+        layer(torch.randn(8, 256)).sum().backward()
+        layer.zero_grad()
+
+    def infer(passes):
+        with torch.no_grad():
+            for _ in range(passes):
+                small(torch.ones(1, 8))
+        return status("VmRSS") - before
+
+    small, large = megaweave.MegaMoe(8, 8, 2, 1), megaweave.MegaMoe(256, 512, 32, 2)
+    train(megaweave.MegaMoe(256, 8, 32, 2))
+    gc.collect()
+    before = status("VmRSS")
+    for inner in range(128, 256, 16):
+        train(megaweave.MegaMoe(256, inner, 32, 2))
+        gc.collect()
+    deleted = status("VmRSS") - before
+    train(large)
+    soon, later = infer(10), infer(1300)
+    train(large)
+    return deleted, soon, later, infer(1300)
+
+
+def test_pooled_gradients_go_with_their_module_or_when_long_unused():
+    deleted, soon, later, in_a_loop = in_a_fresh_process(pooled_bytes_that_stay)
+    assert deleted < 40 * MIB
+    assert soon - later > 40 * MIB
+    assert in_a_loop - later > 40 * MIB

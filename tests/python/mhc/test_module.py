@@ -1,6 +1,7 @@
 """The modules among PyTorch's other features, and their refusals."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -139,6 +140,7 @@ def test_under_autocast_the_streams_keep_their_dtype():
 
 def test_changing_token_counts_share_their_memory_and_results_keep_theirs():
     module = make(1024)
+    gc.collect()
     _storage.release()
     with torch.no_grad():
         kept = module(torch.randn(40, 1024))[0]
@@ -146,7 +148,7 @@ def test_changing_token_counts_share_their_memory_and_results_keep_theirs():
         for tokens in range(33, 65):
             module(torch.randn(tokens, 1024))
     assert torch.equal(kept, before)
-    assert sum(map(len, _storage._free.values())) == 2
+    assert sum(len(pool.free) for pool in _storage._pools.values()) == 2
     file = io.BytesIO()
     torch.save(kept, file)
     assert file.tell() < 1.05 * kept.nbytes
