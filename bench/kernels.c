@@ -20,8 +20,8 @@
 
 enum {
     ROUNDS = 9,
-    MOST_WORDS = 16,
-    MOST_ROWS = 1024,
+    MAX_WORDS = 16,
+    MAX_ROWS = 1024,
     WIDEST = 2048
 };
 
@@ -43,7 +43,7 @@ typedef struct setting {
     int64_t rows;
 } setting;
 
-/* A thread's own buffers. The first three hold MOST_ROWS by WIDEST floats. */
+/* A thread's own buffers. The first three hold MAX_ROWS by WIDEST floats. */
 typedef struct room {
     float *x;
     float *wide;
@@ -83,7 +83,7 @@ static void forward(const mw_kernels *kernels, setting s, const char *weights, r
     const int64_t size = mw_float_size(s.dtype);
     const bool dot = s.job == DOT;
     mw_product p = {.rows = s.rows,
-                    .depth = h,
+                    .k_size = h,
                     .columns = 2 * i,
                     .form = dot ? MW_FORM_DOT : MW_FORM_BROADCAST,
                     .weight_dtype = s.dtype,
@@ -98,7 +98,7 @@ static void forward(const mw_kernels *kernels, setting s, const char *weights, r
         kernels->activate(&(mw_activation){.limit = INFINITY},
                           &(mw_gated){r.wide + 2 * row * i, r.wide + (2 * row + 1) * i, 1, i},
                           r.narrow + row * i);
-    p.depth = i;
+    p.k_size = i;
     p.columns = p.out_stride = h;
     p.weights = weights + 2 * i * h * size;
     p.weight_stride = dot ? i : h;
@@ -207,7 +207,7 @@ static void measure(const mw_kernels **sets, int set_count, setting s, int patte
                                    POOL_BYTES / 2 / expert_bytes(s));
     double flop_rates[ROUNDS];
     double read_rates[ROUNDS];
-    double shares[MOST_WORDS][ROUNDS];
+    double shares[MAX_WORDS][ROUNDS];
     for (int round = 0; round < ROUNDS; round++) {
         read_rates[round] = read_rate(pattern);
         flop_rates[round] = bench_flop_rate(threads, 1e8 * threads);
@@ -246,7 +246,7 @@ static bool is_picked(unsigned picked, int i)
 
 static void make_rooms(const mw_kernels **sets, int set_count)
 {
-    const int64_t bytes = (int64_t)sizeof(float) * MOST_ROWS * WIDEST;
+    const int64_t bytes = (int64_t)sizeof(float) * MAX_ROWS * WIDEST;
     int64_t scratch = 0;
     for (int set = 0; set < set_count; set++)
         scratch = mw_max(scratch, (int64_t)sets[set]->scratch_bytes);
@@ -259,8 +259,8 @@ static void make_rooms(const mw_kernels **sets, int set_count)
 
 int main(int argc, char **argv)
 {
-    const mw_kernels *sets[MOST_WORDS];
-    int64_t rows[MOST_WORDS] = {1, 2, 4, 32, 128};
+    const mw_kernels *sets[MAX_WORDS];
+    int64_t rows[MAX_WORDS] = {1, 2, 4, 32, 128};
     int set_count = 0;
     int row_count = 0;
     unsigned shapes = 0;
@@ -271,9 +271,9 @@ int main(int argc, char **argv)
         if (pick(*word, shape_names, 2, &shapes) || pick(*word, job_names, 3, &jobs) ||
             pick(*word, dtype_names, 2, &dtypes))
             continue;
-        if (number > 0 && number <= MOST_ROWS && row_count < MOST_WORDS) {
+        if (number > 0 && number <= MAX_ROWS && row_count < MAX_WORDS) {
             rows[row_count++] = number;
-        } else if (set_count == MOST_WORDS || mw_kernels_find(*word, &sets[set_count++]) != MW_OK) {
+        } else if (set_count == MAX_WORDS || mw_kernels_find(*word, &sets[set_count++]) != MW_OK) {
             fprintf(stderr, "bench_kernels: cannot use \"%s\"; see bench/kernels.c\n", *word);
             return 2;
         }

@@ -8,7 +8,6 @@ has the same bits as that of a run that never stopped. All ranks must see the sa
 """
 
 import argparse
-import codecs
 import hashlib
 import json
 import math
@@ -30,31 +29,16 @@ from megaweave import ExpertShard
 # The options that a resumed run must share with the run that it continues.
 FIXED = ("batch_size", "sequence_length", "learning_rate", "max_norm", "only", "dtype", "seed")
 
-# UTF-32's little-endian mark begins with UTF-16's.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
 
 def read_text(path: Path, encoding: str) -> str:
-    """The file's text with Unix line ends. A byte order mark overrides `encoding`."""
-    data = path.read_bytes()
-    encoding = next((name for mark, name in MARKS.items() if data.startswith(mark)), encoding)
-    advice = "If it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16-le"
+    advice = "If it is text, name its encoding, as in --encoding cp1252 or --encoding utf-16"
     try:
-        text = data.decode(encoding)
-    except LookupError as error:
-        raise ValueError(str(error)) from error
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} of {path} is not {encoding}. {advice}") from error
+        text = path.read_text(encoding)
+    except (LookupError, UnicodeError) as error:
+        raise ValueError(f"{path}: {error}. {advice}") from error
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters. {advice}")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.removeprefix("\ufeff")
 
 
 def cut_sequences(tokenizer: Any, text: str, length: int) -> torch.Tensor:
@@ -222,7 +206,7 @@ def parse() -> argparse.Namespace:
         ("--learning-rate", float, 1e-5, "AdamW's, constant"),
         ("--max-norm", float, 1.0, "of the gradient over all ranks"),
         ("--only", str, ".", "train only the parameters whose names match this regular expression"),
-        ("--encoding", str, "utf-8", "of a file without a byte order mark"),
+        ("--encoding", str, "utf-8", "of the text file"),
         ("--seed", int, 0, "for shuffling and dropout"),
     ):
         parser.add_argument(

@@ -1,7 +1,7 @@
 # The runtime's workers once more, on simulated cores. A program that links both libraries gets them
 # in place of the static library's.
 set(runtime ${PROJECT_SOURCE_DIR}/src/runtime)
-add_library(replay_runtime OBJECT ${runtime}/pool.c ${runtime}/schedule.c ${runtime}/worker.c
+add_library(replay_runtime OBJECT ${runtime}/pool.c ${runtime}/cpu_scheduler.c ${runtime}/worker.c
             ${PROJECT_SOURCE_DIR}/src/base/thread.c)
 target_compile_options(replay_runtime PRIVATE -include ${CMAKE_CURRENT_SOURCE_DIR}/hooks.h)
 target_include_directories(replay_runtime PUBLIC ..)

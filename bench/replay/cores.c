@@ -5,16 +5,16 @@
 #include <string.h>
 #include <ucontext.h>
 
-#include "base/bell.h"
 #include "base/clock.h"
+#include "base/eventcount.h"
 #include "base/sizes.h"
 #include "replay/threads.h"
 
 enum {
     /* An odd count of lines more, so that the stacks fall into different cache sets. */
     STACK_BYTES = (256 << 10) + 17 * MW_CACHE_LINE,
-    MOST_LINES = 1 << 13,
-    /* As long as a waiter of bell.c spins, and then offers its core, before it sleeps. */
+    MAX_LINES = 1 << 13,
+    /* As long as a waiter of eventcount.c spins, and then offers its core, before it sleeps. */
     SPIN_NS = 3000,
     YIELD_NS = 300000,
     /* A longer stretch of real time may hold some in which this thread did not run. */
@@ -29,7 +29,7 @@ typedef struct core {
     void *argument;
     int64_t clock;
     int64_t drained;    /* When its stores will have their lines. */
-    const void *asleep; /* On this word of a bell. */
+    const void *asleep; /* On this word of an eventcount. */
     bool is_polling;    /* Until another core takes one of its lines. */
     bool has_lost_line; /* Since its last pause. */
 } core;
@@ -37,18 +37,18 @@ typedef struct core {
 static struct {
     replay_costs costs;
     int count, current;
-    int64_t clocks[REPLAY_MOST_CORES]; /* When each is due. */
-    int64_t real;                      /* When the current core last got control. */
-    int64_t overhead;                  /* Of reading that clock. */
-    int64_t absent;                    /* The real clock less this thread's processor time. */
+    int64_t clocks[REPLAY_MAX_CORES]; /* When each is due. */
+    int64_t real;                     /* When the current core last got control. */
+    int64_t overhead;                 /* Of reading that clock. */
+    int64_t absent;                   /* The real clock less this thread's processor time. */
     int64_t wakes;
     int lines;
-    uint16_t line_at[2 * MOST_LINES]; /* Hashed by address. Each is an index plus 1. */
+    uint16_t line_at[2 * MAX_LINES]; /* Hashed by address. Each is an index plus 1. */
 } machine;
 
-static core cores[REPLAY_MOST_CORES];
-static replay_line lines[MOST_LINES];
-static _Alignas(MW_CACHE_LINE) char stacks[REPLAY_MOST_CORES][STACK_BYTES];
+static core cores[REPLAY_MAX_CORES];
+static replay_line lines[MAX_LINES];
+static _Alignas(MW_CACHE_LINE) char stacks[REPLAY_MAX_CORES][STACK_BYTES];
 static _Thread_local core *self; /* Null on a real thread. */
 
 static void give_up(const char *reason)
@@ -108,9 +108,9 @@ static replay_line *line_of(const void *address)
 {
     uintptr_t start = (uintptr_t)address / MW_CACHE_LINE * MW_CACHE_LINE;
     for (size_t slot = start * 0x9e3779b97f4a7c15U >> 40;; slot++) {
-        uint16_t *index = &machine.line_at[slot % (2 * (size_t)MOST_LINES)];
+        uint16_t *index = &machine.line_at[slot % (2 * (size_t)MAX_LINES)];
         if (!*index) {
-            if (machine.lines == MOST_LINES)
+            if (machine.lines == MAX_LINES)
                 give_up("too many shared cache lines");
             /* A lone core had it last. */
             lines[machine.lines] = (replay_line){start, .holders = machine.count == 1};
@@ -181,7 +181,7 @@ static void wake_some(const void *word, const void *to)
     for (int i = 0, woken = 0; i < machine.count; i++) {
         if (cores[i].asleep != word)
             continue;
-        cores[i].asleep = woken++ < MW_BELL_FANOUT ? NULL : to;
+        cores[i].asleep = woken++ < MW_EVENTCOUNT_FANOUT ? NULL : to;
         if (cores[i].asleep)
             continue;
         self->clock += machine.costs.wake;
@@ -190,21 +190,21 @@ static void wake_some(const void *word, const void *to)
     }
 }
 
-static void sleep_on_bell(mw_waiter *waiter)
+static void sleep_on_eventcount(mw_waiter *waiter)
 {
-    mw_bell *bell = waiter->bell;
+    mw_eventcount *eventcount = waiter->eventcount;
     if (!waiter->listed) {
-        access_line(bell, REPLAY_UPDATE);
-        bell->sleepers++;
+        access_line(eventcount, REPLAY_UPDATE);
+        eventcount->sleepers++;
         waiter->listed = true;
-    } else if (bell->rings == waiter->rings) {
-        self->asleep = &bell->rings;
+    } else if (eventcount->epoch == waiter->epoch) {
+        self->asleep = &eventcount->epoch;
         wait_until(NEVER);
-        if (bell->sleepers > 1)
-            wake_some(&bell->relay, &bell->relay);
+        if (eventcount->sleepers > 1)
+            wake_some(&eventcount->relay, &eventcount->relay);
     }
-    access_line(bell, REPLAY_LOAD);
-    waiter->rings = bell->rings;
+    access_line(eventcount, REPLAY_LOAD);
+    waiter->epoch = eventcount->epoch;
 }
 
 bool replay_pause(mw_waiter *waiter)
@@ -217,21 +217,21 @@ bool replay_pause(mw_waiter *waiter)
     if (self->clock < waiter->began + YIELD_NS)
         poll_until(waiter->began + YIELD_NS, waiter->began);
     else
-        sleep_on_bell(waiter);
+        sleep_on_eventcount(waiter);
     restart_charging();
     return false;
 }
 
-void replay_wake(mw_bell *bell)
+void replay_wake(mw_eventcount *eventcount)
 {
     if (!self) {
-        mw_bell_wake(bell);
+        mw_eventcount_wake(eventcount);
         return;
     }
     charge();
-    access_line(bell, REPLAY_UPDATE);
-    bell->rings++;
-    wake_some(&bell->rings, &bell->relay);
+    access_line(eventcount, REPLAY_UPDATE);
+    eventcount->epoch++;
+    wake_some(&eventcount->epoch, &eventcount->relay);
     restart_charging();
 }
 
@@ -255,7 +255,7 @@ int replay_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*m
 {
     if (!self)
         return pthread_create(thread, attributes, main, argument);
-    if (machine.count == REPLAY_MOST_CORES)
+    if (machine.count == REPLAY_MAX_CORES)
         give_up("too many workers");
     int index = machine.count++;
     cores[index] = (core){.main = main, .argument = argument};

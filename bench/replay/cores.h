@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 enum {
-    REPLAY_MOST_CORES = 64
+    REPLAY_MAX_CORES = 64
 };
 
 /* In nanoseconds. */

@@ -4,9 +4,9 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include "base/bell.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/eventcount.h"
 #include "base/sizes.h"
 #include "timing.h"
 
@@ -20,7 +20,7 @@ enum {
 
 static _Alignas(MW_CACHE_LINE) _Atomic int turn;
 static _Alignas(MW_CACHE_LINE) _Atomic int64_t risen;
-static mw_bell bell;
+static mw_eventcount eventcount;
 
 /* Each side waits for its turn, and passes it on: a read and a write, which both move the line. */
 static void exchange(int side, int count)
@@ -41,7 +41,7 @@ static void *answer(void *unused)
 static void *rise_when_rung(void *unused)
 {
     for (int round = 0; round < ROUNDS; round++) {
-        mw_waiter waiter = mw_waiter_begin(&bell);
+        mw_waiter waiter = mw_waiter_begin(&eventcount);
         while (risen >= 0)
             mw_waiter_pause(&waiter);
         risen = mw_now();
@@ -87,7 +87,7 @@ static int64_t measure_transfer(void)
     return (int64_t)median(times, ROUNDS);
 }
 
-static void measure_bell(replay_costs *costs)
+static void measure_eventcount(replay_costs *costs)
 {
     double syscalls[ROUNDS];
     double wakes[ROUNDS];
@@ -97,7 +97,7 @@ static void measure_bell(replay_costs *costs)
         usleep(ASLEEP_US);
         risen = -1;
         int64_t began = mw_now();
-        mw_bell_ring(&bell);
+        mw_eventcount_notify(&eventcount);
         int64_t rung = mw_now();
         while (risen < 0)
             continue;
@@ -117,6 +117,6 @@ static void measure_bell(replay_costs *costs)
 replay_costs replay_measure_costs(int64_t transfer)
 {
     replay_costs costs = {.transfer = transfer ? transfer : measure_transfer()};
-    measure_bell(&costs);
+    measure_eventcount(&costs);
     return costs;
 }

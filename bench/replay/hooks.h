@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define mw_bell_wake replay_wake
+#define mw_eventcount_wake replay_wake
 #define mw_waiter_pause replay_pause
 #define mw_launch_execute replay_execute
 #define pthread_create replay_create

@@ -18,7 +18,7 @@
 #include "timing.h"
 
 enum {
-    MOST_ROUNDS = 41,
+    MAX_ROUNDS = 41,
     NAME_BYTES = 48
 };
 
@@ -128,7 +128,7 @@ static double field(const replay_report *report, size_t offset)
 /* The median over the rounds of one contender's field, divided by another's. */
 static double ratio(const samples *s, contender a, size_t a_field, contender b, size_t b_field)
 {
-    double values[MOST_ROUNDS];
+    double values[MAX_ROUNDS];
     for (int i = 0; i < s->rounds; i++)
         values[i] = field(&s->reports[i][a], a_field) / field(&s->reports[i][b], b_field);
     return median(values, s->rounds);
@@ -140,7 +140,7 @@ static double ratio(const samples *s, contender a, size_t a_field, contender b, 
 /* The round with the median span. */
 static const replay_report *typical(const samples *s, contender who)
 {
-    double spans[MOST_ROUNDS];
+    double spans[MAX_ROUNDS];
     for (int i = 0; i < s->rounds; i++)
         spans[i] = (double)s->reports[i][who].span;
     double middle = median(spans, s->rounds);
@@ -192,7 +192,7 @@ static void print_check(const samples *s)
 static void print_stages(const samples *s)
 {
     const replay_report *report = typical(s, SIMULATED_64);
-    for (int i = 0; i < REPLAY_MOST_STAGES; i++) {
+    for (int i = 0; i < REPLAY_MAX_STAGES; i++) {
         const replay_stage *stage = &report->stages[i];
         if (stage->tiles)
             printf("| %-40s | %-26s | %5lld | %8.1f | %8.1f | %7.1f | %8.0f | %8.0f |\n", s->name,
@@ -235,7 +235,7 @@ static bool is_chosen(const subject_spec *spec, char *const *texts)
 
 static int measure_rows(char *const *texts, int rounds, samples *all)
 {
-    static replay_report reports[2 * ROWS][MOST_ROUNDS][CONTENDERS];
+    static replay_report reports[2 * ROWS][MAX_ROUNDS][CONTENDERS];
     int count = 0;
     mw_workspace *workspace = NULL;
     require(mw_workspace_create(NULL, &workspace));
@@ -277,7 +277,7 @@ int main(int argc, char **argv)
         (long long)costs.transfer, (long long)costs.syscall, (long long)costs.wake,
         (long long)costs.rise);
     samples all[2 * ROWS];
-    int count = measure_rows(argv + optind, (int)mw_min(rounds, MOST_ROUNDS), all);
+    int count = measure_rows(argv + optind, (int)mw_min(rounds, MAX_ROUNDS), all);
     if (!count)
         require(mw_fail(MW_ERROR_ARGUMENT, "no row's name begins with \"%s\"", argv[optind]));
     print_table("SIMULATED scaling, bf16",
@@ -285,7 +285,7 @@ int main(int argc, char **argv)
                 "µs | Serial, µs",
                 print_scaling, all, count);
     print_table("SIMULATED transfers of shared cache lines on 64 workers, for writes/reads",
-                "Tiles | Ready bits | Runs | Events | Bell | Launch | Pool | Wakes | "
+                "Tiles | Ready bits | Runs | Events | Eventcount | Launch | Pool | Wakes | "
                 "Busiest line, share of the time",
                 print_traffic, all, count);
     print_table(

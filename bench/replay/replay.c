@@ -14,7 +14,8 @@ enum {
     SETTLE_NS = 100000
 };
 
-const char *const replay_line_names[] = {"ready bits", "runs", "events", "bell", "launch", "pool"};
+const char *const replay_line_names[] = {"ready bits", "runs",   "events",
+                                         "eventcount", "launch", "pool"};
 
 /* A task's start or end. */
 typedef struct change {
@@ -100,8 +101,8 @@ static replay_line_kind kind_of(const mw_launch *launch, const replay_line *line
         return REPLAY_RUNS;
     if (lies_in(line, s->events, image->events.count * (int64_t)sizeof *s->events))
         return REPLAY_EVENTS;
-    if (lies_in(line, launch->bell, sizeof *launch->bell))
-        return REPLAY_BELL;
+    if (lies_in(line, launch->eventcount, sizeof *launch->eventcount))
+        return REPLAY_EVENTCOUNT;
     if (lies_in(line, launch, sizeof *launch) || lies_in(line, s->waits, sizeof *s->waits))
         return REPLAY_LAUNCH;
     return lies_in(line, &replay.pool, sizeof replay.pool) ? REPLAY_POOL : REPLAY_READY;
@@ -127,7 +128,7 @@ static void stay_until(void *time)
 }
 
 /* Leaves the pool's threads awake, as they would be soon after a launch. Some fall asleep while the
- * others are started, and only a seat brings them back. */
+ * others are started, and only a slot brings them back. */
 static void warm_up(int workers)
 {
     mw_pool_run(&replay.pool, workers, replay_nothing, NULL);
@@ -163,11 +164,11 @@ void mw_launch_execute(mw_launch *launch)
         return;
     }
     int64_t began = mw_now();
-    mw_task_type recorded[REPLAY_MOST_STAGES];
-    const mw_task_type *types[REPLAY_MOST_STAGES];
-    if (launch->image.image->stages.count > REPLAY_MOST_STAGES || launch->workspace->group)
+    mw_task_type recorded[REPLAY_MAX_STAGES];
+    const mw_task_type *types[REPLAY_MAX_STAGES];
+    if (launch->image.image->stages.count > REPLAY_MAX_STAGES || launch->workspace->group)
         require(mw_fail(MW_ERROR_ARGUMENT, "a replay takes one rank, and up to %d stages",
-                        REPLAY_MOST_STAGES));
+                        REPLAY_MAX_STAGES));
     *report = (replay_report){.workers = launch->options.workers};
     for (int64_t i = 0; i < launch->image.image->stages.count; i++) {
         if (launch->program->types[i])

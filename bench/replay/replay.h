@@ -7,14 +7,14 @@
 #include "replay/cores.h"
 
 enum {
-    REPLAY_MOST_STAGES = 32
+    REPLAY_MAX_STAGES = 32
 };
 
 typedef enum replay_line_kind {
     REPLAY_READY,
     REPLAY_RUNS,
     REPLAY_EVENTS,
-    REPLAY_BELL,
+    REPLAY_EVENTCOUNT,
     REPLAY_LAUNCH,
     REPLAY_POOL,
     REPLAY_LINE_KINDS
@@ -42,7 +42,7 @@ typedef struct replay_report {
     int64_t real; /* What the simulation took. */
     int workers;
     replay_traffic traffic[REPLAY_LINE_KINDS];
-    replay_stage stages[REPLAY_MOST_STAGES];
+    replay_stage stages[REPLAY_MAX_STAGES];
 } replay_report;
 
 /* Runs the task if it must, and says how long it takes. */

@@ -11,8 +11,8 @@
 enum {
     /* The weights repeat after so many bytes, so all their copies give the same results. */
     PERIOD = 1 << 20,
-    LEAST_POOL_BYTES = 768 << 20,
-    MOST_BUFFERS = 24,
+    MIN_POOL_BYTES = 768 << 20,
+    MAX_BUFFERS = 24,
     STREAMS = 4,
     MIXES = STREAMS * (STREAMS + 2)
 };
@@ -28,7 +28,7 @@ struct subject {
     int32_t *ids;
     float *floats[8]; /* Each has a row of values for each token. */
     void *streams[3];
-    void *buffers[MOST_BUFFERS];
+    void *buffers[MAX_BUFFERS];
     int buffer_count;
 };
 
@@ -77,11 +77,11 @@ static int64_t take(int64_t elements)
 static void grow_pool(const subject_shape *shape)
 {
     int64_t bytes = 2 * (3 * shape->hidden * shape->intermediate * shape->experts);
-    if (mw_max(bytes, LEAST_POOL_BYTES) <= pool.bytes)
+    if (mw_max(bytes, MIN_POOL_BYTES) <= pool.bytes)
         return;
     free(pool.weights);
     free(pool.gradients);
-    pool.bytes = mw_max(bytes, LEAST_POOL_BYTES);
+    pool.bytes = mw_max(bytes, MIN_POOL_BYTES);
     pool.weights = fill(allocate(pool.bytes), pool.bytes);
     pool.gradients = fill(allocate(pool.bytes), pool.bytes);
 }

@@ -11,7 +11,7 @@ typedef enum replay_access {
     REPLAY_UPDATE
 } replay_access;
 
-struct mw_bell;
+struct mw_eventcount;
 struct mw_launch;
 struct mw_waiter;
 
@@ -19,7 +19,7 @@ struct mw_waiter;
 void replay_touch(const void *address, replay_access access);
 
 bool replay_pause(struct mw_waiter *waiter);
-void replay_wake(struct mw_bell *bell);
+void replay_wake(struct mw_eventcount *eventcount);
 
 int replay_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*main)(void *),
                   void *argument);

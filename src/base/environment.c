@@ -12,10 +12,10 @@
 #define DEFAULT_TIMEOUT 600.0
 
 static const char *const known[] = {
-    "ENDPOINT",  "HEAP_LIMIT", "CHECK",     "CORES",
-    "ROLL",      "ISA",        "JOB",       "PROFILE",
-    "RANK",      "RANKS",      "SECRET",    "SHMEM_LIBRARY",
-    "SHMEM_TLS", "TIMEOUT",    "TRANSPORT", "EXPERIMENTAL_CUDA",
+    "ENDPOINT",      "HEAP_LIMIT", "CHECK",     "CORES",
+    "EXIT_STATUSES", "ISA",        "JOB",       "PROFILE",
+    "RANK",          "RANKS",      "SECRET",    "SHMEM_LIBRARY",
+    "SHMEM_TLS",     "TIMEOUT",    "TRANSPORT", "EXPERIMENTAL_CUDA",
 };
 
 static bool is_known(const char *name, size_t length)

@@ -98,7 +98,7 @@ static int64_t legacy_cgroup_cores(const char *folder)
 
 int mw_machine_cores(void)
 {
-    cpu_set_t mask[MW_MOST_CPUS / CPU_SETSIZE];
+    cpu_set_t mask[MW_MAX_CPUS / CPU_SETSIZE];
     int64_t cores = sched_getaffinity(0, sizeof mask, mask) ? 1 : CPU_COUNT_S(sizeof mask, mask);
     const char *text = mw_environment("MEGAWEAVE_CORES");
     int64_t granted = text ? strtoll(text, NULL, 10) : 0;

@@ -6,7 +6,7 @@
 
 enum {
     /* In an affinity mask. The kernel can be built for no more. */
-    MW_MOST_CPUS = 8192
+    MW_MAX_CPUS = 8192
 };
 
 /* Cores in the affinity mask, capped by the CPU quota and by MEGAWEAVE_CORES. At least 1. */

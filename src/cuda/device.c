@@ -69,9 +69,9 @@ static const mw_backend backend = {.reserve = mw_device_reserve,
 
 static mw_status check_group(const mw_workspace *workspace)
 {
-    if (workspace->ranks > MW_CUDA_MOST_RANKS)
+    if (workspace->ranks > MW_CUDA_MAX_RANKS)
         return mw_fail(MW_ERROR_UNSUPPORTED, "the group has %d ranks; on GPUs the limit is %d",
-                       workspace->ranks, MW_CUDA_MOST_RANKS);
+                       workspace->ranks, MW_CUDA_MAX_RANKS);
     for (int rank = 0; workspace->group && rank < workspace->ranks; rank++) {
         const char *transport = mw_shmem_transport(workspace->group, rank);
         if (!transport)

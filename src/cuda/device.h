@@ -14,7 +14,7 @@ typedef struct mw_device mw_device;
 /* The thread that looks after other ranks while launches are under way. */
 typedef struct mw_watcher {
     pthread_t thread;
-    mw_bell has_work, must_quit;
+    mw_eventcount has_work, must_quit;
     _Atomic bool quits;
     _Atomic uint64_t ended; /* The launches up to this number need no more watching. */
     mw_device *next;        /* Among the process's devices whose watcher runs. */
@@ -38,7 +38,7 @@ struct mw_device {
     mw_cuda_board *board;
     mw_cuda_visit *visits; /* One for each SM. */
     mw_cuda_control *control;
-    char *heaps[MW_CUDA_MOST_RANKS];
+    char *heaps[MW_CUDA_MAX_RANKS];
     mw_watcher watcher;
 
     pthread_mutex_t lock; /* Of `failure`, and of clearing the board. */
@@ -48,12 +48,12 @@ struct mw_device {
 /* What a device keeps of a program. */
 typedef struct mw_loaded {
     char *image; /* On the device. */
-    uint8_t tasks[MW_CUDA_MOST_STAGES];
+    uint8_t tasks[MW_CUDA_MAX_STAGES];
     mw_tensor value; /* The tensor that travels with the launch, or 0. */
 
     /* For the tools: room for what they read of a launch, and the views that lead there. */
     char *copies;
-    mw_view tables[MW_CUDA_MOST_TENSORS];
+    mw_view tables[MW_CUDA_MAX_TENSORS];
 } mw_loaded;
 
 /* ---- calls.c ---- */

@@ -107,7 +107,7 @@ static mw_status enqueue(const mw_launch *launch, mw_cuda_launch *parameter)
      * one's: it may have been reused, or stand for a stream of each thread. */
     MW_CUDA_TRY(cudaStreamWaitEvent(stream, device->done, 0), "order two launches");
     device->begun = parameter->number;
-    mw_bell_ring(&device->watcher.has_work);
+    mw_eventcount_notify(&device->watcher.has_work);
     cudaError_t error = cudaLaunchCooperativeKernel(
         mw_cuda_kernel_get()->function, (dim3){(unsigned)launch->options.workers, 1, 1},
         (dim3){MW_THREADS, 1, 1}, (void *[]){parameter}, MW_CUDA_SHARED_BYTES, stream);

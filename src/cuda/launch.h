@@ -10,9 +10,9 @@ enum {
     MW_CUDA_TILE_BYTES = 96 << 10,
     MW_CUDA_SHARED_BYTES = 99 << 10,
     /* These keep a launch within the 4 KiB of a kernel's parameters. */
-    MW_CUDA_MOST_TENSORS = 52,
-    MW_CUDA_MOST_STAGES = 32,
-    MW_CUDA_MOST_RANKS = 16,
+    MW_CUDA_MAX_TENSORS = 52,
+    MW_CUDA_MAX_STAGES = 32,
+    MW_CUDA_MAX_RANKS = 16,
     MW_CUDA_VALUE_BYTES = 384,
     MW_CUDA_MESSAGE_BYTES = 192
 };
@@ -30,7 +30,7 @@ enum {
 typedef struct mw_cuda_header {
     alignas(MW_CACHE_LINE) uint64_t number;
     int64_t is_refusal;
-    char payload[16 * MW_CUDA_MOST_RANKS + 256];
+    char payload[16 * MW_CUDA_MAX_RANKS + 256];
 } mw_cuda_header;
 
 typedef enum mw_cuda_fault_kind {
@@ -100,15 +100,15 @@ typedef struct mw_cuda_launch {
     int64_t scratch_stride;
 
     /* Where each rank's symmetric memory is mapped, this rank's too. Its headers come first. */
-    char *heaps[MW_CUDA_MOST_RANKS];
+    char *heaps[MW_CUDA_MAX_RANKS];
 
     /* The diagnostic buffer, one of each for a worker, or null. Times are the device's, and a
      * record's flops are left to the host. */
     mw_slots *slots;
     mw_cuda_visit *visits;
 
-    uint8_t tasks[MW_CUDA_MOST_STAGES];
-    mw_view views[MW_CUDA_MOST_TENSORS];
+    uint8_t tasks[MW_CUDA_MAX_STAGES];
+    mw_view views[MW_CUDA_MAX_TENSORS];
     /* One small tensor may travel by value: the workers point its view at `value`. */
     int64_t value_tensor;
     uint64_t value[MW_CUDA_VALUE_BYTES / 8];

@@ -6,7 +6,7 @@
 #include "cuda/device.h"
 #include "runtime/headers.h"
 
-_Static_assert((int)MW_CUDA_MOST_TENSORS <= (int)MW_MOST_DEMANDS, "each may have a capacity");
+_Static_assert((int)MW_CUDA_MAX_TENSORS <= (int)MW_MAX_DEMANDS, "each may have a capacity");
 
 static int find_task(const char *name)
 {
@@ -32,7 +32,7 @@ static mw_status find_tasks(const mw_sections *image, mw_loaded *loaded)
                            "\"%s\" needs task type \"%s\"",
                            image->blob + image->image->name, image->blob + stage->name,
                            image->blob + stage->task);
-        if (s < MW_CUDA_MOST_STAGES)
+        if (s < MW_CUDA_MAX_STAGES)
             loaded->tasks[s] = (uint8_t)task;
     }
     return MW_OK;
@@ -40,13 +40,13 @@ static mw_status find_tasks(const mw_sections *image, mw_loaded *loaded)
 
 static mw_status check_size(const mw_image *image)
 {
-    if (image->stages.count <= MW_CUDA_MOST_STAGES && image->tensors.count <= MW_CUDA_MOST_TENSORS)
+    if (image->stages.count <= MW_CUDA_MAX_STAGES && image->tensors.count <= MW_CUDA_MAX_TENSORS)
         return MW_OK;
     return mw_fail(MW_ERROR_UNSUPPORTED,
                    "the graph has %" PRId64 " stages and %" PRId64
                    " tensors; on a GPU the limits are %d and %d",
-                   image->stages.count, image->tensors.count - 1, MW_CUDA_MOST_STAGES,
-                   MW_CUDA_MOST_TENSORS - 1);
+                   image->stages.count, image->tensors.count - 1, MW_CUDA_MAX_STAGES,
+                   MW_CUDA_MAX_TENSORS - 1);
 }
 
 /* An input of bytes with a fixed shape is a struct of the caller's. */

@@ -42,7 +42,7 @@ static void *watch(void *argument)
     mw_watcher *watcher = &device->watcher;
     while (!watcher->quits) {
         mw_waiter waiter = mw_waiter_begin(&watcher->has_work);
-        waiter.patient = true;
+        waiter.is_untimed = true;
         while (!watcher->quits && device->begun <= watcher->ended)
             mw_waiter_pause(&waiter);
         mw_waiter_end(&waiter);
@@ -58,17 +58,17 @@ static void *watch(void *argument)
 }
 
 /* Under the list's lock. */
-static void dismiss(mw_device **link, int64_t patience_ns)
+static void dismiss(mw_device **link, int64_t timeout_ns)
 {
     mw_device *device = *link;
     mw_watcher *watcher = &device->watcher;
     uint64_t number = device->launched;
     for (int64_t began = mw_now(); mw_board_read(&device->board->finished) < number &&
-                                   watcher->ended < number && mw_now() - began < patience_ns;)
+                                   watcher->ended < number && mw_now() - began < timeout_ns;)
         mw_device_rest(mw_now() - began);
     watcher->quits = true;
-    mw_bell_ring(&watcher->has_work);
-    mw_bell_ring(&watcher->must_quit);
+    mw_eventcount_notify(&watcher->has_work);
+    mw_eventcount_notify(&watcher->must_quit);
     pthread_join(watcher->thread, NULL);
     /* The other ranks are to hear of a failure before they see this one leave. */
     mw_device_note_fault(device);

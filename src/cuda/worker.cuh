@@ -14,10 +14,10 @@ enum mw_seeking {
     MW_SEEK_POLL
 };
 
-MW_INLINE void mw_act_on(mw_news *news)
+MW_INLINE void mw_act_on(mw_scheduler_update *update)
 {
-    mw_scheduler_propagate(&mw_this_worker()->scheduler, news);
-    if (news->is_done)
+    mw_scheduler_propagate(&mw_this_worker()->scheduler, update);
+    if (update->is_done)
         mw_set_if_zero(&mw_this_worker()->launch->control->outcome, MW_DONE);
 }
 
@@ -25,7 +25,7 @@ MW_OUTLINE void mw_join(const mw_cuda_launch *launch)
 {
     mw_gpu_worker *worker = mw_this_worker();
     int thread = mw_thread();
-    if (thread < MW_CUDA_MOST_TENSORS) {
+    if (thread < MW_CUDA_MAX_TENSORS) {
         worker->views[thread] = launch->views[thread];
         if (thread && thread == launch->value_tensor)
             worker->views[thread].data = (void *)launch->value;
@@ -52,9 +52,9 @@ MW_OUTLINE void mw_join(const mw_cuda_launch *launch)
     }
     mw_barrier();
     if (mw_block() == 0 && !launch->control->is_broken) {
-        mw_news news = mw_no_news();
-        mw_scheduler_start(&worker->scheduler, thread, MW_THREADS, &news);
-        mw_act_on(&news);
+        mw_scheduler_update update = mw_no_update();
+        mw_scheduler_start(&worker->scheduler, thread, MW_THREADS, &update);
+        mw_act_on(&update);
     }
 }
 
@@ -62,11 +62,11 @@ MW_OUTLINE void mw_join(const mw_cuda_launch *launch)
 MW_INLINE void mw_poll()
 {
     const mw_scheduler *scheduler = &mw_this_worker()->scheduler;
-    mw_news news = mw_no_news();
+    mw_scheduler_update update = mw_no_update();
     for (int64_t at = mw_thread(); at < scheduler->words * 64; at += MW_THREADS)
         if (mw_load_acquire(&scheduler->parked[at / 64]) >> at % 64 & 1)
-            mw_scheduler_unpark(scheduler, at, &news);
-    mw_act_on(&news);
+            mw_scheduler_unpark(scheduler, at, &update);
+    mw_act_on(&update);
 }
 
 MW_INLINE void mw_take(const mw_claim *claim)
@@ -145,13 +145,13 @@ MW_OUTLINE void mw_end_task(int kind)
     const mw_scheduler *scheduler = &worker->scheduler;
     if (mw_ask_first_thread([&] { return mw_end_tile(kind); })) {
         const mw_image_run *run = &scheduler->image.runs[worker->run];
-        mw_news news = mw_no_news();
+        mw_scheduler_update update = mw_no_update();
         for (int32_t i = run->first_link; i < run->first_link + run->links; i++) {
             int32_t event = scheduler->image.links[i];
             if (mw_ask_first_thread([&] { return mw_scheduler_signal(scheduler, event); }))
-                mw_scheduler_fire(scheduler, event, worker->run, mw_thread(), MW_THREADS, &news);
+                mw_scheduler_fire(scheduler, event, worker->run, mw_thread(), MW_THREADS, &update);
         }
-        mw_act_on(&news);
+        mw_act_on(&update);
     }
     if (mw_thread() == 0 && worker->launch->slots) {
         mw_own_slots()->idle_since = mw_now();

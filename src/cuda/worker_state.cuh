@@ -14,7 +14,7 @@ struct mw_gpu_worker {
     mw_task task;
     const mw_cuda_launch *launch;
     mw_scheduler scheduler;
-    mw_view views[MW_CUDA_MOST_TENSORS];
+    mw_view views[MW_CUDA_MAX_TENSORS];
 
     int32_t run;
     int32_t answer; /* See mw_ask_first_thread. */

@@ -7,7 +7,7 @@
 #include <unistd.h>
 
 #include "base/environment.h"
-#include "diagnostics/output.h"
+#include "diagnostics/files.h"
 #include "diagnostics/profiler.h"
 
 static _Atomic pid_t started_in;

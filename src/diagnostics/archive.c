@@ -1,5 +1,6 @@
 /* docs/diagnostics.md describes the files. No name that a user chose is part of a path. */
 #include "diagnostics/archive.h"
+#include "diagnostics/text.h"
 
 #include <errno.h>
 #include <inttypes.h>

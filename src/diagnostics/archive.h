@@ -3,7 +3,7 @@
 #ifndef MW_DIAGNOSTICS_ARCHIVE_H
 #define MW_DIAGNOSTICS_ARCHIVE_H
 
-#include "diagnostics/output.h"
+#include "diagnostics/files.h"
 #include "diagnostics/pieces.h"
 
 typedef struct mw_dumped_launch {

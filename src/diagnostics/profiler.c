@@ -7,8 +7,8 @@
 
 #include "base/clock.h"
 #include "base/structs.h"
+#include "runtime/cpu_scheduler.h"
 #include "runtime/headers.h"
-#include "runtime/schedule.h"
 
 enum {
     DEFAULT_SLOTS = 1 << 14,
@@ -89,7 +89,7 @@ static mw_status add_landings(const mw_launch *launch, int32_t run, mw_array *re
     for (int peer = 0; peer < launch->workspace->ranks; peer++) {
         transfer->peer = peer;
         if (stage->wait == MW_WAIT_ARRIVAL)
-            transfer->count = mw_schedule_wanted(launch, run, peer);
+            transfer->count = mw_cpu_scheduler_wanted(launch, run, peer);
         if (transfer->count > 0 && peer != launch->workspace->rank)
             MW_TRY(mw_array_append(records, &record, 1, sizeof record));
     }

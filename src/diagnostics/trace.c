@@ -5,8 +5,9 @@
 #include <stdlib.h>
 
 #include "base/hash.h"
-#include "diagnostics/output.h"
+#include "diagnostics/files.h"
 #include "diagnostics/profiler.h"
+#include "diagnostics/text.h"
 
 enum {
     TRACE_VERSION = 1,

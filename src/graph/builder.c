@@ -75,9 +75,9 @@ mw_status mw_graph_create(const char *name, int ranks, mw_graph **graph)
     *graph = NULL;
     if (ranks < 1)
         return mw_fail(MW_ERROR_ARGUMENT, "a graph needs at least 1 rank, not %d", ranks);
-    if (ranks > MW_MOST_GRAPH_RANKS)
+    if (ranks > MW_MAX_GRAPH_RANKS)
         return mw_fail(MW_ERROR_ARGUMENT, "a graph has at most %d ranks, not %d",
-                       MW_MOST_GRAPH_RANKS, ranks);
+                       MW_MAX_GRAPH_RANKS, ranks);
     mw_graph *made = calloc(1, sizeof *made);
     if (!made)
         return mw_fail(MW_ERROR_MEMORY, "out of memory for a graph");
@@ -140,8 +140,8 @@ static mw_status check_tensor(const mw_graph *graph, const mw_tensor_spec *spec)
 {
     if (!spec->name || !*spec->name)
         return mw_fail(MW_ERROR_ARGUMENT, "a tensor needs a name");
-    if (graph->tensors.count >= MW_MOST_TENSORS)
-        return mw_fail(MW_ERROR_ARGUMENT, "a graph has fewer than %d tensors", MW_MOST_TENSORS);
+    if (graph->tensors.count >= MW_MAX_TENSORS)
+        return mw_fail(MW_ERROR_ARGUMENT, "a graph has fewer than %d tensors", MW_MAX_TENSORS);
     for (mw_tensor other = 1; other < graph->tensors.count; other++)
         if (strcmp(mw_builder_text(graph, mw_builder_tensor(graph, other)->name), spec->name) == 0)
             return mw_fail(MW_ERROR_ARGUMENT, "another tensor has that name");
@@ -149,9 +149,9 @@ static mw_status check_tensor(const mw_graph *graph, const mw_tensor_spec *spec)
     MW_TRY(mw_builder_check_tensor(graph, spec->like, "`like`"));
     MW_TRY(mw_builder_check_tensor(graph, spec->bounds, "`bounds`"));
     MW_TRY(mw_builder_check_tensor(graph, spec->expected, "`expected`"));
-    if (spec->parts < 0 || spec->parts > MW_MOST_RUNS)
+    if (spec->parts < 0 || spec->parts > MW_MAX_RUNS)
         return mw_fail(MW_ERROR_ARGUMENT, "it has %" PRId64 " parts; the limit is %d", spec->parts,
-                       MW_MOST_RUNS);
+                       MW_MAX_RUNS);
     if ((spec->bounds || spec->scattered || spec->expected) && !spec->parts)
         return mw_fail(MW_ERROR_ARGUMENT, "`bounds`, `scattered` and `expected` need `parts`");
     if (spec->expected && !spec->symmetric)

@@ -8,12 +8,12 @@
 
 enum {
     /* The compiler keeps a bit for each pair of stages. */
-    MW_MOST_STAGES = 4096,
+    MW_MAX_STAGES = 4096,
     /* Each costs a launch a cache line, and a bit that workers scan. */
-    MW_MOST_RUNS = 1 << 22,
+    MW_MAX_RUNS = 1 << 22,
     /* More than a group can have, so that a plan can show what it would be like. */
-    MW_MOST_GRAPH_RANKS = 1 << 20,
-    MW_MOST_TENSORS = 1 << 16
+    MW_MAX_GRAPH_RANKS = 1 << 20,
+    MW_MAX_TENSORS = 1 << 16
 };
 
 typedef struct mw_order {

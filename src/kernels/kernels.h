@@ -37,7 +37,7 @@ typedef enum mw_form {
 /* out[m][n] = sum over k of in[m][k] * weight(k, n), plus bias[n]. */
 typedef struct mw_product {
     int64_t rows;    /* m */
-    int64_t depth;   /* k */
+    int64_t k_size;  /* k */
     int64_t columns; /* n */
     mw_form form;
     mw_dtype weight_dtype;
@@ -100,7 +100,7 @@ typedef struct mw_microkernel {
     int64_t column_grain;
 
     /* Gathers the input of a product, in the format that `multiply` wants. The result serves each
-     * product of this microkernel with the same rows and depth. */
+     * product of this microkernel with the same rows and k_size. */
     void (*pack)(const mw_product *product, const mw_rows *in, void *packed);
 
     /* Streams the weights from where they lie, once. */
@@ -114,7 +114,7 @@ typedef struct mw_kernels {
     const mw_microkernel *microkernels;
 
     /* Room for any `pack` of up to so many rows. A multiple of 64. */
-    size_t (*packed_bytes)(int64_t rows, int64_t depth);
+    size_t (*packed_bytes)(int64_t rows, int64_t k_size);
 
     /* Room that any `multiply` and `outer` need, whatever their sizes. A multiple of 64. */
     size_t scratch_bytes;

@@ -6,5 +6,5 @@ target_sources(mw_ops PRIVATE activation.c common.c stages/across_ranks.c stages
 target_sources(mw_ops PRIVATE mhc/collapse.c mhc/expand.c mhc/graph.c mhc/mhc.c mhc/mixes.c
                               mhc/project.c mhc/wide.c)
 target_sources(mw_ops PRIVATE block/block.c block/graph.c block/shared.c dense/products.c
-                              dense/stages.c gate/arguments.c gate/choose.c gate/gate.c
-                              gate/gradient.c gate/graph.c gate/scores.c gate/shape.c)
+                              dense/stages.c router/arguments.c router/choose.c router/gate.c
+                              router/gradient.c router/graph.c router/scores.c router/shape.c)

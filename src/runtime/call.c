@@ -6,16 +6,16 @@
 #include "base/structs.h"
 #include "runtime/binding.h"
 #include "runtime/checker.h"
+#include "runtime/cpu_scheduler.h"
 #include "runtime/headers.h"
 #include "runtime/hook.h"
 #include "runtime/saved.h"
-#include "runtime/schedule.h"
 #include "runtime/shrink.h"
-#include "shmem/vacancy.h"
+#include "shmem/heap/vacancy.h"
 
 enum {
     /* Far above any machine's cores. A larger number is a mistake that would cost much memory. */
-    MOST_WORKERS = 4096
+    MAX_WORKERS = 4096
 };
 
 typedef struct attempt {
@@ -37,14 +37,14 @@ static mw_status read_options(mw_launch *launch, const mw_call *call)
     MW_TRY(mw_struct_read("mw_launch_options", call->options, sizeof *options, options));
     if (call->refusal != MW_OK)
         return mw_failure_raise(&refusal);
-    if (options->workers < 0 || options->workers > MOST_WORKERS)
+    if (options->workers < 0 || options->workers > MAX_WORKERS)
         return mw_fail(MW_ERROR_ARGUMENT, "workers is %d; it must be from 0 to %d",
-                       options->workers, MOST_WORKERS);
+                       options->workers, MAX_WORKERS);
     if (!options->workers)
-        options->workers = (int)mw_min(launch->workspace->default_workers, MOST_WORKERS);
-    if (strlen(launch->terms) > MW_MOST_TERMS_BYTES)
+        options->workers = (int)mw_min(launch->workspace->default_workers, MAX_WORKERS);
+    if (strlen(launch->terms) > MW_MAX_TERMS_BYTES)
         return mw_fail(MW_ERROR_ARGUMENT, "the call's terms have %zu bytes; the limit is %d",
-                       strlen(launch->terms), MW_MOST_TERMS_BYTES);
+                       strlen(launch->terms), MW_MAX_TERMS_BYTES);
     return MW_OK;
 }
 
@@ -63,7 +63,7 @@ static mw_status next_step(mw_launch *launch)
     launch->announced = false;
     if (group)
         MW_TRY(mw_step_next(group, &launch->step));
-    launch->bell = group ? mw_group_bell(group) : &launch->workspace->bell;
+    launch->eventcount = group ? mw_group_eventcount(group) : &launch->workspace->eventcount;
     return MW_OK;
 }
 
@@ -91,7 +91,7 @@ static mw_status reserve_private(attempt *a)
                               workspace->symmetric.bytes));
     workspace->symmetric_is_vacant = false;
     workspace->fresh_bytes = 0;
-    MW_TRY(mw_schedule_reserve(launch));
+    MW_TRY(mw_cpu_scheduler_reserve(launch));
     MW_TRY(mw_binding_place(launch, a->call, &a->needs, &a->saved));
     if (!a->reserving && launch->workspace->device < 0 &&
         (launch->options.checked || launch->workspace->checked))

@@ -176,7 +176,7 @@ static mw_status await_headers(const mw_workspace *workspace, const mw_step *ste
                                const mw_cancel *cancel)
 {
     mw_status status = MW_OK;
-    mw_waiter waiter = mw_waiter_begin(mw_group_bell(workspace->group));
+    mw_waiter waiter = mw_waiter_begin(mw_group_eventcount(workspace->group));
     for (int rank = 0; rank < workspace->ranks && status == MW_OK;) {
         mw_shortfall shortfall;
         if (!lacks_header(step, rank, &shortfall))
@@ -193,7 +193,7 @@ static mw_status await_headers(const mw_workspace *workspace, const mw_step *ste
 mw_status mw_headers_exchange(mw_launch *launch)
 {
     const mw_workspace *workspace = launch->workspace;
-    int64_t demands[MW_MOST_DEMANDS];
+    int64_t demands[MW_MAX_DEMANDS];
     int count = workspace->device >= 0 ? mw_binding_demands(launch, demands) : 0;
     if (workspace->group) {
         MW_TRY(post(launch, &(mw_view){demands, MW_INT64, .rows = 1, .columns = count}));

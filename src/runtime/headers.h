@@ -8,9 +8,9 @@
 #define MW_REFUSED_CALL "launch"
 
 enum {
-    MW_MOST_TERMS_BYTES = 600,
+    MW_MAX_TERMS_BYTES = 600,
     /* The tensors with a capacity that a device's program may have. They fit beside the terms. */
-    MW_MOST_DEMANDS = 52
+    MW_MAX_DEMANDS = 52
 };
 
 /* The runtime's own task type of that name, or null. */

@@ -33,7 +33,7 @@ typedef struct mw_launch {
     struct mw_probe *probe;
     mw_workspace *workspace;
     mw_launch_options options;
-    mw_bell *bell;
+    mw_eventcount *eventcount;
     pthread_t caller;
     int64_t scratch_stride;
 

@@ -7,30 +7,30 @@
 #include "base/thread.h"
 #include "megaweave/launch.h"
 
-/* Returns false when the pool closes. A seat is drawn, not swapped for, since all threads come at
- * once and would undo each other's attempts. */
-static bool take_seat(mw_pool *pool)
+/* Returns false when the pool closes. It claims a slot with fetch-sub: all threads come at
+ * once, and CAS would contend. */
+static bool claim_slot(mw_pool *pool)
 {
     mw_waiter waiter = mw_waiter_begin(&pool->start);
-    waiter.patient = true;
-    bool is_seated = false;
-    while (!is_seated && !atomic_load_explicit(&pool->is_closed, memory_order_relaxed)) {
-        if (atomic_load_explicit(&pool->seats, memory_order_relaxed) > 0)
-            is_seated = atomic_fetch_sub(&pool->seats, 1) > 0;
+    waiter.is_untimed = true;
+    bool has_slot = false;
+    while (!has_slot && !atomic_load_explicit(&pool->is_closed, memory_order_relaxed)) {
+        if (atomic_load_explicit(&pool->slots, memory_order_relaxed) > 0)
+            has_slot = atomic_fetch_sub(&pool->slots, 1) > 0;
         else
             mw_waiter_pause(&waiter);
     }
     mw_waiter_end(&waiter);
-    return is_seated;
+    return has_slot;
 }
 
 static void *serve(void *context)
 {
     mw_pool *pool = context;
-    while (take_seat(pool)) {
+    while (claim_slot(pool)) {
         pool->work(pool->argument);
         atomic_fetch_add(&pool->returned, 1);
-        mw_bell_ring(&pool->finish);
+        mw_eventcount_notify(&pool->finish);
     }
     return NULL;
 }
@@ -56,10 +56,10 @@ void mw_pool_run(void *context, int count, void (*work)(void *), void *argument)
     pool->work = work;
     pool->argument = argument;
     atomic_store_explicit(&pool->returned, 0, memory_order_relaxed);
-    atomic_store_explicit(&pool->seats, count - 1, memory_order_release);
-    mw_bell_ring(&pool->start);
+    atomic_store_explicit(&pool->slots, count - 1, memory_order_release);
+    mw_eventcount_notify(&pool->start);
     work(argument);
-    int joined = count - 1 - (int)mw_max(0, atomic_exchange(&pool->seats, 0));
+    int joined = count - 1 - (int)mw_max(0, atomic_exchange(&pool->slots, 0));
     mw_waiter waiter = mw_waiter_begin(&pool->finish);
     while (atomic_load_explicit(&pool->returned, memory_order_acquire) < joined)
         mw_waiter_pause(&waiter);
@@ -69,7 +69,7 @@ void mw_pool_run(void *context, int count, void (*work)(void *), void *argument)
 void mw_pool_close(mw_pool *pool)
 {
     atomic_store(&pool->is_closed, true);
-    mw_bell_ring(&pool->start);
+    mw_eventcount_notify(&pool->start);
     for (int64_t i = 0; i < pool->threads.count; i++)
         pthread_join(((pthread_t *)pool->threads.data)[i], NULL);
     mw_pool_forget(pool);

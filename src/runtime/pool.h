@@ -5,18 +5,18 @@
 #include <pthread.h>
 
 #include "base/array.h"
-#include "base/bell.h"
+#include "base/eventcount.h"
 #include "base/sizes.h"
 
 /* All zero at first. One thread at a time may call the functions below. */
 typedef struct mw_pool {
-    _Alignas(MW_CACHE_LINE) _Atomic int seats; /* How many more may join, if it is positive. */
+    _Alignas(MW_CACHE_LINE) _Atomic int slots; /* How many more may join, if it is positive. */
     _Atomic bool is_closed;
     void (*work)(void *);
     void *argument;
-    mw_bell start;
+    mw_eventcount start;
     _Alignas(MW_CACHE_LINE) _Atomic int returned;
-    mw_bell finish;
+    mw_eventcount finish;
     mw_array threads; /* pthread_t */
 } mw_pool;
 

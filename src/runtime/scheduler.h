@@ -16,7 +16,7 @@ enum {
 };
 
 /* What one thread has brought about, and has yet to act on. */
-typedef struct mw_news {
+typedef struct mw_scheduler_update {
     int32_t ended;   /* A stack of runs whose events are still to be signalled. */
     int32_t bad_run; /* One that was given a negative count of tiles. */
     bool is_done;    /* The launch's last event has fired. */
@@ -26,16 +26,16 @@ typedef struct mw_news {
      * others, who would all rush at it. It must then take that run or share it, and soon. */
     bool may_keep;
     int32_t kept;
-} mw_news;
+} mw_scheduler_update;
 
 typedef struct mw_claim {
     int32_t run;
     int64_t tile, tiles;
 } mw_claim;
 
-MW_SHARED mw_news mw_no_news(void)
+MW_SHARED mw_scheduler_update mw_no_update(void)
 {
-    return (mw_news){MW_NO_RUN, MW_NO_RUN, false, false, false, MW_NO_RUN};
+    return (mw_scheduler_update){MW_NO_RUN, MW_NO_RUN, false, false, false, MW_NO_RUN};
 }
 
 MW_SHARED const mw_image_stage *mw_scheduler_stage(const mw_scheduler *s, int32_t run)
@@ -102,7 +102,7 @@ MW_SHARED int64_t mw_scheduler_tiles(const mw_scheduler *s, int32_t run)
 
 /* Nothing holds the run back any more. One without tiles ends at once. Returns whether its ready
  * bit is to be set. */
-MW_SHARED bool mw_scheduler_open(const mw_scheduler *s, int32_t run, mw_news *news)
+MW_SHARED bool mw_scheduler_open(const mw_scheduler *s, int32_t run, mw_scheduler_update *update)
 {
     mw_run_state *state = &s->runs[run];
     if (s->notes && mw_scheduler_stage(s, run)->wait != MW_WAIT_NONE)
@@ -111,16 +111,16 @@ MW_SHARED bool mw_scheduler_open(const mw_scheduler *s, int32_t run, mw_news *ne
     if (tiles > 0) {
         mw_store_relaxed(&state->claimed, 0);
         mw_store_relaxed(&state->unfinished, tiles);
-        if (tiles > 1 || !news->may_keep || news->kept != MW_NO_RUN) {
-            news->has_work = true;
+        if (tiles > 1 || !update->may_keep || update->kept != MW_NO_RUN) {
+            update->has_work = true;
             return true;
         }
-        news->kept = run;
+        update->kept = run;
     } else if (tiles == 0) {
-        state->next = news->ended;
-        news->ended = run;
+        state->next = update->ended;
+        update->ended = run;
     } else {
-        news->bad_run = run;
+        update->bad_run = run;
     }
     return false;
 }
@@ -129,12 +129,12 @@ MW_SHARED bool mw_scheduler_open(const mw_scheduler *s, int32_t run, mw_news *ne
  * several threads can share them. Their bits are set a word at a time, since all idle workers read
  * the line again after each write. */
 MW_SHARED void mw_scheduler_fire(const mw_scheduler *s, int32_t number, int32_t cause,
-                                 int32_t first, int32_t step, mw_news *news)
+                                 int32_t first, int32_t step, mw_scheduler_update *update)
 {
     const mw_image_event *event = &s->image.events[number];
     int32_t word = 0;
     uint64_t bits = 0;
-    news->is_done |= number == 0;
+    update->is_done |= number == 0;
     for (int32_t run = event->first_run + first; run < event->first_run + event->runs;
          run += step) {
         int32_t position = s->image.runs[run].position;
@@ -146,13 +146,13 @@ MW_SHARED void mw_scheduler_fire(const mw_scheduler *s, int32_t number, int32_t 
         if (s->notes)
             s->notes[run].cause = cause;
         if (mw_scheduler_stage(s, run)->wait == MW_WAIT_NONE || mw_scheduler_has_arrived(s, run)) {
-            bits |= (uint64_t)mw_scheduler_open(s, run, news) << (position % 64);
+            bits |= (uint64_t)mw_scheduler_open(s, run, update) << (position % 64);
         } else {
             if (s->notes)
                 s->notes[run].parked = mw_now();
             mw_add_relaxed(&s->waits->parked, 1);
             mw_set_bit(s->parked, position);
-            news->has_work = true;
+            update->has_work = true;
         }
     }
     if (bits)
@@ -173,24 +173,25 @@ MW_SHARED bool mw_scheduler_signal(const mw_scheduler *s, int32_t number)
 }
 
 /* Signals for the runs that have ended, and for all that end because of them. */
-MW_SHARED void mw_scheduler_propagate(const mw_scheduler *s, mw_news *news)
+MW_SHARED void mw_scheduler_propagate(const mw_scheduler *s, mw_scheduler_update *update)
 {
-    while (news->ended != MW_NO_RUN) {
-        int32_t cause = news->ended;
+    while (update->ended != MW_NO_RUN) {
+        int32_t cause = update->ended;
         const mw_image_run *run = &s->image.runs[cause];
-        news->ended = s->runs[cause].next;
+        update->ended = s->runs[cause].next;
         for (int32_t i = run->first_link; i < run->first_link + run->links; i++)
             if (mw_scheduler_signal(s, s->image.links[i]))
-                mw_scheduler_fire(s, s->image.links[i], cause, 0, 1, news);
+                mw_scheduler_fire(s, s->image.links[i], cause, 0, 1, update);
     }
 }
 
 /* Fires the events that wait for nothing: every `step`th, from `first` on. */
-MW_SHARED void mw_scheduler_start(const mw_scheduler *s, int32_t first, int32_t step, mw_news *news)
+MW_SHARED void mw_scheduler_start(const mw_scheduler *s, int32_t first, int32_t step,
+                                  mw_scheduler_update *update)
 {
     for (int32_t event = first; event < s->image.image->events.count; event += step)
         if (!s->image.events[event].threshold)
-            mw_scheduler_fire(s, event, MW_NO_RUN, 0, 1, news);
+            mw_scheduler_fire(s, event, MW_NO_RUN, 0, 1, update);
 }
 
 /* Whether a run that was kept comes before all that are ready. */
@@ -299,14 +300,15 @@ MW_SHARED int64_t mw_scheduler_next_parked(const mw_scheduler *s, int64_t from)
 }
 
 /* Opens the run that was seen parked at `position`, if its signals have come. */
-MW_SHARED bool mw_scheduler_unpark(const mw_scheduler *s, int64_t position, mw_news *news)
+MW_SHARED bool mw_scheduler_unpark(const mw_scheduler *s, int64_t position,
+                                   mw_scheduler_update *update)
 {
     int32_t run = s->image.queue[position];
     if (!mw_scheduler_has_arrived(s, run) || !mw_clear_bit(s->parked, position))
         return false;
     mw_add_relaxed(&s->waits->parked, -1);
     mw_add_relaxed(&s->waits->ended, 1);
-    if (mw_scheduler_open(s, run, news))
+    if (mw_scheduler_open(s, run, update))
         mw_scheduler_share(s, run);
     return true;
 }

@@ -45,7 +45,7 @@ mw_status mw_task_put(const mw_task *task, mw_tensor tensor, void *target, const
             memmove(target, source, bytes);
         if (signal) {
             __atomic_fetch_add(signal, (uint64_t)count, __ATOMIC_RELEASE);
-            mw_bell_ring(launch->bell);
+            mw_eventcount_notify(launch->eventcount);
         }
         return MW_OK;
     }

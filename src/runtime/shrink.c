@@ -1,7 +1,7 @@
 #include "runtime/shrink.h"
 
 #include "runtime/saved.h"
-#include "shmem/vacancy.h"
+#include "shmem/heap/vacancy.h"
 
 enum {
     /* The pool is a list, which calls that save nothing walk once in so many. */

@@ -41,7 +41,7 @@ mw_status mw_watch_deadline(mw_shmem *group, const mw_shortfall *shortfall, int6
 static bool is_awaited(void *launch, int rank)
 {
     mw_shortfall shortfall;
-    return mw_schedule_awaits(launch, rank, &shortfall);
+    return mw_cpu_scheduler_awaits(launch, rank, &shortfall);
 }
 
 mw_status mw_watch_launch(mw_launch *launch, int64_t idle_ns)
@@ -51,11 +51,11 @@ mw_status mw_watch_launch(mw_launch *launch, int64_t idle_ns)
     mw_shortfall first = {0};
     for (int rank = 0; rank < launch->workspace->ranks; rank++) {
         mw_shortfall shortfall;
-        if (!mw_schedule_awaits(launch, rank, &shortfall))
+        if (!mw_cpu_scheduler_awaits(launch, rank, &shortfall))
             continue;
         mw_status status = group ? mw_group_check_rank(group, rank) : MW_OK;
         /* A rank may have left just after its last signal. */
-        if (status != MW_OK && mw_schedule_awaits(launch, rank, &shortfall))
+        if (status != MW_OK && mw_cpu_scheduler_awaits(launch, rank, &shortfall))
             return status;
         if (!first.stage)
             first = shortfall;

@@ -3,7 +3,7 @@
 #ifndef MW_RUNTIME_WATCH_H
 #define MW_RUNTIME_WATCH_H
 
-#include "runtime/schedule.h"
+#include "runtime/cpu_scheduler.h"
 
 /* `cancel` may be null. */
 mw_status mw_watch_cancel(const mw_cancel *cancel);

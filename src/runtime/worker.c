@@ -1,9 +1,9 @@
 /* The loop that every worker runs: claim a ready task, run it, signal. */
 #include "base/clock.h"
 #include "runtime/checker.h"
+#include "runtime/cpu_scheduler.h"
 #include "runtime/floats.h"
 #include "runtime/hook.h"
-#include "runtime/schedule.h"
 #include "runtime/sending.h"
 #include "runtime/watch.h"
 
@@ -19,7 +19,7 @@ void mw_launch_end(mw_launch *launch, mw_outcome outcome, mw_status status)
     int running = MW_RUNNING;
     if (atomic_compare_exchange_strong(&launch->outcome, &running, (int)outcome) && status != MW_OK)
         mw_failure_keep(&launch->failure, status);
-    mw_bell_ring(launch->bell);
+    mw_eventcount_notify(launch->eventcount);
 }
 
 static bool is_running(const mw_launch *launch)
@@ -43,7 +43,7 @@ static void signal_end(mw_worker *worker, mw_status status)
     else if (status != MW_OK)
         mw_launch_end(worker->launch, MW_FAILED, status);
     else
-        mw_schedule_finish(worker);
+        mw_cpu_scheduler_finish(worker);
 }
 
 static void run_profiled(mw_worker *worker)
@@ -107,21 +107,21 @@ static void work_until_end(mw_worker *worker)
     bool looks_when_busy = is_caller && (launch->options.cancel.poll || launch->workspace->group);
     lookout out = {.looked = looks_when_busy ? mw_now_coarse() : 0};
     mw_float_modes modes = mw_floats_set();
-    mw_waiter waiter = mw_waiter_begin(launch->bell);
+    mw_waiter waiter = mw_waiter_begin(launch->eventcount);
     while (is_running(launch)) {
         bool is_due = false;
-        mw_schedule_poll(launch);
-        if (mw_schedule_claim(worker)) {
+        mw_cpu_scheduler_poll(launch);
+        if (mw_cpu_scheduler_claim(worker)) {
             mw_waiter_end(&waiter);
             run_task(worker);
-            waiter = mw_waiter_begin(launch->bell);
+            waiter = mw_waiter_begin(launch->eventcount);
             out.progress = 0;
             is_due = looks_when_busy && mw_now_coarse() - out.looked >= MW_TICK_NS;
         } else if (is_running(launch)) {
             is_due = mw_waiter_pause(&waiter) && is_caller;
         }
         if (is_due) {
-            mw_schedule_share(worker);
+            mw_cpu_scheduler_share(worker);
             look(launch, &out, &modes);
         }
     }
@@ -162,7 +162,7 @@ void mw_launch_execute(mw_launch *launch)
         team = (mw_team){.run = mw_pool_run, .context = &workspace->pool};
     launch->caller = pthread_self();
     workspace->schedule_is_dirty = true;
-    mw_schedule_start(launch);
+    mw_cpu_scheduler_start(launch);
     if (launch->options.workers > 1)
         team.run(team.context, launch->options.workers, work, launch);
     /* Also for a team that never called. */

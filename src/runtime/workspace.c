@@ -59,7 +59,7 @@ static void renew_after_fork(mw_workspace *workspace)
         else
             pthread_mutex_unlock(&workspace->lock);
         mw_pool_forget(&workspace->pool);
-        workspace->bell.sleepers = 0;
+        workspace->eventcount.sleepers = 0;
         if (workspace->device < 0)
             workspace->default_workers = mw_default_workers();
         make_lock(workspace);

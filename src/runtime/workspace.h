@@ -30,7 +30,7 @@ typedef enum mw_buffer {
 
 struct mw_workspace {
     mw_pool pool;
-    mw_bell bell; /* Idle workers sleep on it, unless there is a group. */
+    mw_eventcount eventcount; /* Idle workers sleep on it, unless there is a group. */
     pthread_mutex_t lock;
     _Atomic unsigned forks; /* The process's count when `lock` and `pool` were made. */
     _Atomic int users;      /* The creator, the programs and the saved values. */

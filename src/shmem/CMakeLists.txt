@@ -1,7 +1,12 @@
-mw_layer(shmem SOURCES access.c address.c admission.c ancestors.c job.c
-         blame.c blocks.c collectives.c connections.c group.c
-         health.c id.c launcher.c local.c open.c patience.c process.c progress.c receive.c remote.c
-         roll.c segment.c siphash.c socket.c star.c step.c stream.c ucx.c vacancy.c vendor.c)
+mw_layer(shmem SOURCES access.c blame.c collectives.c deadline.c group.c health.c open.c process.c
+  step.c
+  bootstrap/address.c bootstrap/admission.c bootstrap/ancestors.c bootstrap/bootstrap.c
+  bootstrap/exit_statuses.c bootstrap/id.c bootstrap/job.c bootstrap/launcher.c bootstrap/siphash.c
+  bootstrap/socket.c
+  heap/blocks.c heap/segment.c heap/vacancy.c
+  transport/connections.c transport/local.c transport/progress.c transport/receive.c
+  transport/remote.c transport/stream.c transport/ucx.c
+  cann/vendor.c)
 
 # A library with CANN SHMEM's interface that exports what the version script `exports` names. It has
 # a private copy of the layer, and stays loaded because that adds handlers for fork and exit.
@@ -13,6 +18,6 @@ function(mw_compat_library name exports)
                         LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/compat)
 endfunction()
 
-add_library(mw_compat OBJECT compat/libshmem.c)
-mw_compat_library(shmem ${CMAKE_CURRENT_SOURCE_DIR}/compat/exports.map)
+add_library(mw_compat OBJECT cann/libshmem.c)
+mw_compat_library(shmem ${CMAKE_CURRENT_SOURCE_DIR}/cann/exports.map)
 install(TARGETS shmem LIBRARY DESTINATION lib/megaweave/compat)

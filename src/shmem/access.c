@@ -3,8 +3,8 @@
 #include <stdio.h>
 
 #include "base/clock.h"
-#include "shmem/local.h"
-#include "shmem/remote.h"
+#include "shmem/transport/local.h"
+#include "shmem/transport/remote.h"
 
 static mw_status check_peer(const mw_shmem *group, int rank)
 {

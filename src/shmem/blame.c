@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "shmem/remote.h"
+#include "shmem/transport/remote.h"
 
 /* How long a shown wait counts: many ticks on a busy host, but less than the timeout, within which
  * a rank that has stopped must be seen as such. */

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/pages.h"
-#include "shmem/remote.h"
+#include "shmem/transport/remote.h"
 
 enum {
     /* The most of each rank's data that an all-gather into private memory stages at once. */

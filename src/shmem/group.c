@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "base/structs.h"
-#include "shmem/remote.h"
-#include "shmem/ucx.h"
-#include "shmem/vendor.h"
+#include "shmem/cann/vendor.h"
+#include "shmem/transport/remote.h"
+#include "shmem/transport/ucx.h"
 
 #define HOPELESS_SECONDS 2.0
 
@@ -32,7 +32,7 @@ static mw_status leave(mw_shmem *group, mw_presence how)
         mw_group_spread_verdict(group);
         group->phase = MW_PHASE_LEFT;
         group->control->presence = how;
-        mw_bell_ring(&group->control->bell);
+        mw_eventcount_notify(&group->control->eventcount);
         if (group->remote)
             status = mw_remote_leave(group, how);
     }

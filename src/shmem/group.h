@@ -9,8 +9,8 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "shmem/blocks.h"
-#include "shmem/id.h"
+#include "shmem/bootstrap/id.h"
+#include "shmem/heap/blocks.h"
 #include "shmem/process.h"
 #include "shmem/ranks.h"
 #include "shmem/step.h"
@@ -30,7 +30,7 @@ typedef enum mw_presence {
 } mw_presence;
 
 typedef struct mw_control {
-    _Alignas(MW_CACHE_LINE) mw_bell bell;
+    _Alignas(MW_CACHE_LINE) mw_eventcount eventcount;
     /* 1 + the mapped rank whose verdict broke the group for this one. */
     _Alignas(MW_CACHE_LINE) _Atomic int broken_by;
     _Atomic int presence;
@@ -38,7 +38,7 @@ typedef struct mw_control {
     mw_failure verdict;
     /* When its owner last said whom it waits for, and those ranks as the words of a set. */
     _Atomic int64_t waited_at;
-    _Atomic uint64_t awaited[MW_MOST_RANKS / 64];
+    _Atomic uint64_t awaited[MW_MAX_RANKS / 64];
 } mw_control;
 
 /* A slot of the mailbox. A short note fits one cache line with its number. */
@@ -132,11 +132,11 @@ struct mw_shmem {
 /* ---- open.c, launcher.c, group.c ---- */
 
 /* `vendor_allowed` is false for the library that stands in for a vendor's. */
-mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shmem_options *options,
-                        bool vendor_allowed, mw_shmem **opened);
+mw_status mw_group_open(const mw_endpoint *endpoint, int rank, int ranks,
+                        const mw_shmem_options *options, bool vendor_allowed, mw_shmem **opened);
 
 /* For ranks that are given `place`, as host:port, and no id. See MEGAWEAVE_SECRET. */
-mw_status mw_venue_at(const char *place, int rank, int ranks, mw_venue *venue);
+mw_status mw_endpoint_at(const char *place, int rank, int ranks, mw_endpoint *endpoint);
 
 /* Lists an open group, to be left at exit. */
 void mw_group_register(mw_shmem *group);
@@ -179,7 +179,7 @@ typedef struct mw_awaited {
     void *context;
 } mw_awaited;
 
-/* Sleeps on the group's bell until `done`. A failure breaks the group. */
+/* Sleeps on the group's eventcount until `done`. A failure breaks the group. */
 mw_status mw_group_await(mw_shmem *group, const mw_awaited *awaited);
 
 /* ---- blame.c ---- */

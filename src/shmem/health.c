@@ -42,7 +42,7 @@ void mw_group_adopt_verdict(mw_shmem *group, const mw_failure *verdict)
         atomic_compare_exchange_strong(&control->broken_by, &unbroken, group->rank + 1);
     }
     pthread_mutex_unlock(&group->verdict_lock);
-    mw_bell_ring(&control->bell);
+    mw_eventcount_notify(&control->eventcount);
 }
 
 void mw_group_spread_verdict(mw_shmem *group)
@@ -146,7 +146,7 @@ static mw_status give_up(mw_shmem *group, const mw_awaited *awaited, mw_status s
 mw_status mw_group_await(mw_shmem *group, const mw_awaited *awaited)
 {
     mw_status status = MW_OK;
-    mw_waiter waiter = mw_waiter_begin(&group->control->bell);
+    mw_waiter waiter = mw_waiter_begin(&group->control->eventcount);
     while (status == MW_OK && !awaited->done(awaited->context)) {
         status = mw_group_check(group);
         if (status != MW_OK || !mw_waiter_pause(&waiter))
@@ -165,9 +165,9 @@ mw_status mw_group_await(mw_shmem *group, const mw_awaited *awaited)
     return give_up(group, awaited, status);
 }
 
-mw_bell *mw_group_bell(mw_shmem *group)
+mw_eventcount *mw_group_eventcount(mw_shmem *group)
 {
-    return &group->control->bell;
+    return &group->control->eventcount;
 }
 
 double mw_group_timeout(const mw_shmem *group)

@@ -4,10 +4,10 @@
 
 #include "base/environment.h"
 #include "base/structs.h"
+#include "shmem/bootstrap/bootstrap.h"
+#include "shmem/cann/vendor.h"
 #include "shmem/group.h"
-#include "shmem/remote.h"
-#include "shmem/star.h"
-#include "shmem/vendor.h"
+#include "shmem/transport/remote.h"
 
 typedef enum choice {
     CHOICE_AUTO,
@@ -25,8 +25,8 @@ typedef struct card {
 
 typedef struct forming {
     mw_shmem *group;
-    const mw_venue *venue;
-    mw_star star;
+    const mw_endpoint *endpoint;
+    mw_bootstrap bootstrap;
     int64_t wanted_limit;
     card *cards; /* By rank, as the next two. */
     int64_t *limits;
@@ -107,23 +107,23 @@ static mw_status choose_transports(forming *f)
 static mw_key group_key(const forming *f, const char *purpose)
 {
     const mw_key *nonce = &f->cards[0].nonce;
-    return mw_key_derive_text(mw_key_derive(f->venue->secret, nonce, sizeof *nonce), purpose);
+    return mw_key_derive_text(mw_key_derive(f->endpoint->secret, nonce, sizeof *nonce), purpose);
 }
 
-/* Descriptors pass only over Unix sockets, so the neighbours form a star of their own. */
+/* Descriptors pass only over Unix sockets, so the neighbours form a bootstrap of their own. */
 static mw_status share_descriptors(forming *f, int (*pairs)[2])
 {
-    mw_star near = {.index = f->place,
-                    .count = f->neighbour_count,
-                    .ranks = f->neighbours,
-                    .patience = f->star.patience,
-                    .outer = &f->star};
-    mw_venue venue = mw_venue_local(
+    mw_bootstrap near = {.index = f->place,
+                         .count = f->neighbour_count,
+                         .ranks = f->neighbours,
+                         .deadline = f->bootstrap.deadline,
+                         .outer = &f->bootstrap};
+    mw_endpoint endpoint = mw_endpoint_local(
         mw_key_derive(group_key(f, "neighbours"), f->neighbours, sizeof *f->neighbours));
-    mw_status status = mw_star_open(&near, &venue);
+    mw_status status = mw_bootstrap_open(&near, &endpoint);
     if (status == MW_OK)
-        status = mw_star_share(&near, pairs);
-    mw_star_close(&near);
+        status = mw_bootstrap_share(&near, pairs);
+    mw_bootstrap_close(&near);
     return status;
 }
 
@@ -153,7 +153,7 @@ static mw_status map_neighbours(forming *f)
 static mw_status agree_on_limit(forming *f, mw_status status)
 {
     mw_heap *heap = &f->group->heap;
-    MW_TRY(mw_star_gather(&f->star, status, &heap->limit, sizeof heap->limit, f->limits));
+    MW_TRY(mw_bootstrap_gather(&f->bootstrap, status, &heap->limit, sizeof heap->limit, f->limits));
     for (int rank = 0; rank < f->group->ranks; rank++) {
         if (f->limits[rank] < heap->limit) {
             heap->limit = f->limits[rank];
@@ -166,12 +166,12 @@ static mw_status agree_on_limit(forming *f, mw_status status)
 static mw_status form(forming *f, bool vendor_allowed)
 {
     mw_shmem *group = f->group;
-    MW_TRY(mw_star_open(&f->star, f->venue));
+    MW_TRY(mw_bootstrap_open(&f->bootstrap, f->endpoint));
     /* Those who came first have used up some of their time. */
-    f->star.patience = mw_patience_begin(group->timeout, group->cancel);
+    f->bootstrap.deadline = mw_deadline_begin(group->timeout, group->cancel);
     card own;
-    MW_TRY(
-        mw_star_gather(&f->star, write_card(f, vendor_allowed, &own), &own, sizeof own, f->cards));
+    MW_TRY(mw_bootstrap_gather(&f->bootstrap, write_card(f, vendor_allowed, &own), &own, sizeof own,
+                               f->cards));
     mw_status status = choose_transports(f);
     if (status == MW_OK)
         status = mw_segment_create(group, f->neighbour_count, own.vendor ? 1 : f->wanted_limit);
@@ -179,12 +179,13 @@ static mw_status form(forming *f, bool vendor_allowed)
 
     /* If the fault is another rank's, the exchange fails too, and knows the first cause. */
     status = map_neighbours(f);
-    MW_TRY(mw_star_gather(&f->star, status == MW_ERROR_PEER ? MW_OK : status, NULL, 0, NULL));
+    MW_TRY(mw_bootstrap_gather(&f->bootstrap, status == MW_ERROR_PEER ? MW_OK : status, NULL, 0,
+                               NULL));
     MW_TRY(status);
     if (own.vendor)
-        return mw_vendor_open(group, &f->star, f->wanted_limit);
+        return mw_vendor_open(group, &f->bootstrap, f->wanted_limit);
     if (f->neighbour_count < group->ranks)
-        return mw_remote_open(group, &f->star, group_key(f, "messages").words[0]);
+        return mw_remote_open(group, &f->bootstrap, group_key(f, "messages").words[0]);
     return MW_OK;
 }
 
@@ -221,15 +222,14 @@ static mw_shmem *create(int rank, int ranks, const mw_shmem_options *options)
     return group;
 }
 
-mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shmem_options *options,
-                        bool vendor_allowed, mw_shmem **opened)
+mw_status mw_group_open(const mw_endpoint *endpoint, int rank, int ranks,
+                        const mw_shmem_options *options, bool vendor_allowed, mw_shmem **opened)
 {
     if (!opened)
         return mw_fail(MW_ERROR_ARGUMENT, "the pointer for the group is null");
     *opened = NULL;
-    if (ranks < 1 || ranks > MW_MOST_RANKS)
-        return mw_fail(MW_ERROR_ARGUMENT, "a group has 1 to %d ranks, not %d", MW_MOST_RANKS,
-                       ranks);
+    if (ranks < 1 || ranks > MW_MAX_RANKS)
+        return mw_fail(MW_ERROR_ARGUMENT, "a group has 1 to %d ranks, not %d", MW_MAX_RANKS, ranks);
     if (rank < 0 || rank >= ranks)
         return mw_fail(MW_ERROR_ARGUMENT, "there is no rank %d in a group of %d", rank, ranks);
     mw_shmem_options chosen;
@@ -238,8 +238,8 @@ mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shm
     mw_shmem *group = create(rank, ranks, &chosen);
     forming f = {
         .group = group,
-        .venue = venue,
-        .star = {rank, ranks, .patience = mw_patience_begin(chosen.timeout, chosen.cancel)},
+        .endpoint = endpoint,
+        .bootstrap = {rank, ranks, .deadline = mw_deadline_begin(chosen.timeout, chosen.cancel)},
         .wanted_limit = chosen.heap_limit > INT64_MAX ? INT64_MAX : (int64_t)chosen.heap_limit,
         .cards = calloc((size_t)ranks, sizeof *f.cards),
         .limits = calloc((size_t)ranks, sizeof *f.limits),
@@ -247,8 +247,8 @@ mw_status mw_group_open(const mw_venue *venue, int rank, int ranks, const mw_shm
     mw_status status = group && group->peers && group->draft && f.cards && f.limits && f.neighbours
                            ? form(&f, vendor_allowed)
                            : mw_fail(MW_ERROR_MEMORY, "out of memory for %d ranks", ranks);
-    mw_star_close(&f.star);
-    mw_venue_release(venue);
+    mw_bootstrap_close(&f.bootstrap);
+    mw_endpoint_release(endpoint);
     free(f.cards);
     free(f.limits);
     free(f.neighbours);
@@ -270,7 +270,7 @@ mw_status mw_shmem_open(const mw_shmem_id *id, int rank, int ranks, const mw_shm
 {
     if (group)
         *group = NULL;
-    mw_venue venue;
-    MW_TRY(mw_id_read(id, &venue));
-    return mw_group_open(&venue, rank, ranks, options, true, group);
+    mw_endpoint endpoint;
+    MW_TRY(mw_id_read(id, &endpoint));
+    return mw_group_open(&endpoint, rank, ranks, options, true, group);
 }

@@ -11,7 +11,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
-#include "shmem/siphash.h"
+#include "shmem/bootstrap/siphash.h"
 
 #ifndef SYS_pidfd_open
 #define SYS_pidfd_open 434

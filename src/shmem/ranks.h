@@ -9,12 +9,12 @@
 
 enum {
     /* In a group. The mailbox grows with the square of this. */
-    MW_MOST_RANKS = 4096,
+    MW_MAX_RANKS = 4096,
     MW_NAMED_RANKS = 8
 };
 
 typedef struct mw_rank_set {
-    uint64_t words[MW_MOST_RANKS / 64];
+    uint64_t words[MW_MAX_RANKS / 64];
 } mw_rank_set;
 
 static inline void mw_rank_set_add(mw_rank_set *set, int rank)

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "shmem/local.h"
+#include "shmem/transport/local.h"
 
 static const mw_note *note_of(const mw_shmem *group, uint64_t number, int rank)
 {

@@ -10,7 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/bell.h"
+#include "base/eventcount.h"
 #include "megaweave/shmem.h"
 
 /* The most that a note can carry, in a group of `ranks`. */
@@ -64,8 +64,8 @@ mw_status mw_group_drain(mw_shmem *group);
 /* The place in its job that a launcher has given this process, if one has. */
 bool mw_launcher_rank(int *rank, int *ranks);
 
-/* Rung after each signal to this rank, and when the group breaks. */
-mw_bell *mw_group_bell(mw_shmem *group);
+/* Notified after each signal to this rank, and when the group breaks. */
+mw_eventcount *mw_group_eventcount(mw_shmem *group);
 
 /* Seconds that a wait for another rank may last. */
 double mw_group_timeout(const mw_shmem *group);

@@ -46,13 +46,13 @@ static int compare(const void *left, const void *right)
     return a->core != b->core ? a->core - b->core : a->number - b->number;
 }
 
-int cores_list(cpu cpus[MW_MOST_CPUS])
+int cores_list(cpu cpus[MW_MAX_CPUS])
 {
-    cpu_set_t mask[MW_MOST_CPUS / CPU_SETSIZE];
+    cpu_set_t mask[MW_MAX_CPUS / CPU_SETSIZE];
     if (sched_getaffinity(0, sizeof mask, mask))
         return 0;
     int count = 0;
-    for (int number = 0; number < MW_MOST_CPUS; number++)
+    for (int number = 0; number < MW_MAX_CPUS; number++)
         if (CPU_ISSET_S(number, sizeof mask, mask))
             cpus[count++] = (cpu){node_of(number), core_of(number), number};
     qsort(cpus, (size_t)count, sizeof *cpus, compare);

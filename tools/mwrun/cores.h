@@ -16,7 +16,7 @@ typedef struct share {
 } share;
 
 /* Lists the processors that this process may use, by node and then core. Returns their number. */
-int cores_list(cpu cpus[MW_MOST_CPUS]);
+int cores_list(cpu cpus[MW_MAX_CPUS]);
 
 /* The part of such a list that is `rank`'s. A rank gets whole nodes or lies within one, and gets
  * whole cores where there are enough. Ranks share a processor only if their node has too few. */

@@ -20,8 +20,8 @@
 #include "cores.h"
 #include "megaweave/version.h"
 #include "orphans.h"
+#include "shmem/bootstrap/exit_statuses.h"
 #include "shmem/ranks.h"
-#include "shmem/roll.h"
 
 enum {
     /* After a failure, the time for the others to report it and end by themselves. */
@@ -44,8 +44,8 @@ static const char usage[] =
 typedef struct job {
     int ranks;
     int running;
-    pid_t pids[MW_MOST_RANKS]; /* 0 once reaped. */
-    int roll;                  /* See shmem/roll.h. */
+    pid_t pids[MW_MAX_RANKS]; /* 0 once reaped. */
+    int exit_statuses;        /* See shmem/bootstrap/exit_statuses.h. */
     int status;
     int next_signal; /* What the ranks get at `due`; 0 while all is well. */
     int64_t due;
@@ -67,11 +67,12 @@ static bool name_job(job *j)
         return false;
     snprintf(name, sizeof name, "%016llx%016llx", words[0], words[1]);
     /* By a path and not as a descriptor, which a script in between might close. */
-    j->roll = memfd_create("mwrun", MFD_CLOEXEC);
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)getpid(), j->roll);
-    return j->roll >= 0 && write(j->roll, name, MW_JOB_NAME_BYTES) == MW_JOB_NAME_BYTES &&
-           ftruncate(j->roll, MW_JOB_NAME_BYTES + j->ranks) == 0 &&
-           setenv("MEGAWEAVE_JOB", name, 1) == 0 && setenv("MEGAWEAVE_ROLL", path, 1) == 0;
+    j->exit_statuses = memfd_create("mwrun", MFD_CLOEXEC);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", (int)getpid(), j->exit_statuses);
+    return j->exit_statuses >= 0 &&
+           write(j->exit_statuses, name, MW_JOB_NAME_BYTES) == MW_JOB_NAME_BYTES &&
+           ftruncate(j->exit_statuses, MW_JOB_NAME_BYTES + j->ranks) == 0 &&
+           setenv("MEGAWEAVE_JOB", name, 1) == 0 && setenv("MEGAWEAVE_EXIT_STATUSES", path, 1) == 0;
 }
 
 /* Each rank would take the whole quota for its own. A narrower binding would stop that too, but
@@ -87,7 +88,7 @@ static void share_quota(int quota, int rank, int ranks, share own)
 
 static void bind_to(const cpu *cpus, share own)
 {
-    cpu_set_t mask[MW_MOST_CPUS / CPU_SETSIZE];
+    cpu_set_t mask[MW_MAX_CPUS / CPU_SETSIZE];
     CPU_ZERO_S(sizeof mask, mask);
     for (int i = own.first; i < own.first + own.count; i++)
         CPU_SET_S(cpus[i].number, sizeof mask, mask);
@@ -141,7 +142,7 @@ static void reap(job *j, pid_t which)
                 continue;
             j->pids[rank] = 0;
             j->running--;
-            if (pwrite(j->roll, "\1", 1, MW_JOB_NAME_BYTES + rank) != 1)
+            if (pwrite(j->exit_statuses, "\1", 1, MW_JOB_NAME_BYTES + rank) != 1)
                 perror("mwrun: warning: cannot tell the others that a rank has ended");
             if (j->status || how == 0)
                 continue;
@@ -179,7 +180,7 @@ static void supervise(job *j, const sigset_t *handled)
 static int run(int ranks, char **command)
 {
     static job j;
-    static cpu cpus[MW_MOST_CPUS];
+    static cpu cpus[MW_MAX_CPUS];
     static const int forwarded[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
     sigset_t handled;
     sigset_t original;
@@ -234,9 +235,9 @@ int main(int argc, char **argv)
         ranks = option == 'n' ? strtol(optarg, &end, 10) : 0;
         if (!end)
             break;
-        if (*end || ranks < 1 || ranks > MW_MOST_RANKS) {
+        if (*end || ranks < 1 || ranks > MW_MAX_RANKS) {
             fprintf(stderr, "mwrun: -n is \"%s\", not a number from 1 to %d\n", optarg,
-                    MW_MOST_RANKS);
+                    MW_MAX_RANKS);
             return EXIT_USAGE;
         }
     }

@@ -50,9 +50,9 @@ template <typename Shape, bool IS_BFLOAT16, bool LEFT_ACROSS, bool RIGHT_ACROSS>
     {
         int rows = job.left.size.count;
         int columns = span_of(job.right.size);
-        depth = job.depth;
-        copies_left = can_copy(job.left, depth);
-        copies_right = can_copy(job.right, depth);
+        k_size = job.k_size;
+        copies_left = can_copy(job.left, k_size);
+        copies_right = can_copy(job.right, k_size);
         for (column = 0;; column += Shape::COLUMNS) {
             if (column < columns)
                 begin(job);
@@ -84,23 +84,23 @@ template <typename Shape, bool IS_BFLOAT16, bool LEFT_ACROSS, bool RIGHT_ACROSS>
     {
         char *memory = stage((unsigned)step);
         int64_t term = step * Shape::TERMS;
-        if (term < depth) {
+        if (term < k_size) {
             if (copies_left)
                 left.copy(memory, (int)term);
             else
-                left_panel::fill(memory, job.left, depth, 0, term);
+                left_panel::fill(memory, job.left, k_size, 0, term);
             if (copies_right)
                 right.copy(memory + left_panel::BYTES, (int)term);
             else
-                right_panel::fill(memory + left_panel::BYTES, job.right, depth, column, term);
+                right_panel::fill(memory + left_panel::BYTES, job.right, k_size, column, term);
         }
         mw_copy_commit();
     }
 
     MW_DEVICE void begin(const product &job)
     {
-        left.begin(job.left, copies_left ? (int)depth : 0, 0);
-        right.begin(job.right, copies_right ? (int)depth : 0, column);
+        left.begin(job.left, copies_left ? (int)k_size : 0, 0);
+        right.begin(job.right, copies_right ? (int)k_size : 0, column);
         for (int step = 0; step < STAGES - 1; step++)
             fill(job, step);
     }
@@ -150,7 +150,7 @@ template <typename Shape, bool IS_BFLOAT16, bool LEFT_ACROSS, bool RIGHT_ACROSS>
         fragments odd = {};
         await_stage();
         load(even, 0, 0, Shape::WARP_ROWS);
-        for (int step = 0; step * Shape::TERMS < (int)depth; step++) {
+        for (int step = 0; step * Shape::TERMS < (int)k_size; step++) {
             load(odd, step, FRAGMENT, Shape::WARP_ROWS);
             int ahead = step + STAGES - 1;
             left.copy(stage(ahead), ahead * Shape::TERMS);
@@ -178,10 +178,10 @@ template <typename Shape, bool IS_BFLOAT16, bool LEFT_ACROSS, bool RIGHT_ACROSS>
     MW_DEVICE void sum_partly(const product &job, int rows)
     {
         fragments held[Shape::TERMS / FRAGMENT] = {};
-        for (int64_t step = 0; step * Shape::TERMS < depth; step++) {
+        for (int64_t step = 0; step * Shape::TERMS < k_size; step++) {
             await_stage();
             fill(job, step + STAGES - 1);
-            int64_t terms = depth - step * Shape::TERMS;
+            int64_t terms = k_size - step * Shape::TERMS;
             if (rows <= 0)
                 continue;
             if (Shape::TERMS == TERM_GRAIN || terms >= Shape::TERMS)
@@ -245,7 +245,7 @@ template <typename Shape, bool IS_BFLOAT16, bool LEFT_ACROSS, bool RIGHT_ACROSS>
 
     left_panel left;
     right_panel right;
-    int64_t depth = 0;
+    int64_t k_size = 0;
     int column = 0; /* The first of the pass. */
     bool copies_left = false, copies_right = false;
     float sums[DOWN][2 * ALONG][4] = {};

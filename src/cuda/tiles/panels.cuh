@@ -13,15 +13,15 @@ constexpr int BANKED_CHUNKS = 8; /* So many chunks cover all banks once. */
 constexpr int ELEMENT_BYTES = 2;
 
 /* Whether asynchronous copies can bring all of `source`, with terms that an int can count. */
-MW_INLINE bool can_copy(const operand &source, int64_t depth)
+MW_INLINE bool can_copy(const operand &source, int64_t k_size)
 {
-    return source.is_aligned && depth < INT32_MAX / 2 &&
-           (source.is_across ? source.size.count : depth) % RUN == 0;
+    return source.is_aligned && k_size < INT32_MAX / 2 &&
+           (source.is_across ? source.size.count : k_size) % RUN == 0;
 }
 
-MW_OUTLINE uint4 load_chunk(const operand &source, int64_t depth, int place, int64_t term)
+MW_OUTLINE uint4 load_chunk(const operand &source, int64_t k_size, int place, int64_t term)
 {
-    stretch from = find_run(source, depth, place, term);
+    stretch from = find_run(source, k_size, place, term);
     uint32_t pairs[RUN / 2] = {};
     MW_UNROLL
     for (int i = 0; i < RUN; i++)
@@ -56,13 +56,13 @@ template <int PLACES, int TERMS, bool IS_ACROSS, bool MAY_GATHER> class panel
     static constexpr int BYTES = LINES * LINE_BYTES;
 
     /* Prepares the copies of the places from `first` on. */
-    MW_DEVICE void begin(const operand &source, int depth, int first)
+    MW_DEVICE void begin(const operand &source, int k_size, int first)
     {
         const mw_rows rows = source.lines;
         MW_UNROLL
         for (int i = 0; i < OWN_PLACES; i++) {
             spot place = locate(source.size, first + own_place() + i * PLACE_STEP);
-            limits[i] = place.count ? depth - own_term() : 0;
+            limits[i] = place.count ? k_size - own_term() : 0;
             if constexpr (IS_ACROSS)
                 offsets[i] = (unsigned)(rows.first + place.index) * ELEMENT_BYTES;
             else
@@ -71,10 +71,10 @@ template <int PLACES, int TERMS, bool IS_ACROSS, bool MAY_GATHER> class panel
         if constexpr (IS_ACROSS) {
             MW_UNROLL
             for (int i = 0; i < OWN_LINES; i++)
-                lines[i] = line_at(rows, locate_term(depth, own_term() + i * TERM_STEP).index);
+                lines[i] = line_at(rows, locate_term(k_size, own_term() + i * TERM_STEP).index);
             step_bytes = rows.stride * TERMS * ELEMENT_BYTES;
             table = rows.table;
-            table_limit = table ? depth - own_term() : 0;
+            table_limit = table ? k_size - own_term() : 0;
         }
     }
 
@@ -97,7 +97,7 @@ template <int PLACES, int TERMS, bool IS_ACROSS, bool MAY_GATHER> class panel
     }
 
     /* Fills a step at once, from any operand. */
-    static MW_DEVICE void fill(char *memory, const operand &source, int64_t depth, int first,
+    static MW_DEVICE void fill(char *memory, const operand &source, int64_t k_size, int first,
                                int64_t term)
     {
         MW_UNROLL
@@ -107,7 +107,7 @@ template <int PLACES, int TERMS, bool IS_ACROSS, bool MAY_GATHER> class panel
             int place = own_place() + (IS_ACROSS ? j : i) * PLACE_STEP;
             int within = own_term() + (IS_ACROSS ? i : j) * TERM_STEP;
             *(uint4 *)own_chunk_at(memory, i, j) =
-                load_chunk(source, depth, first + place, term + within);
+                load_chunk(source, k_size, first + place, term + within);
         }
     }
 

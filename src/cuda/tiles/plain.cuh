@@ -39,10 +39,10 @@ MW_INLINE plain::share share_of(const operand &source)
                             : plain::share{thread % plain::ROWS, thread / plain::ROWS * RUN};
 }
 
-MW_INLINE run fetch(const operand &source, int64_t depth, int first_place, int64_t first_term)
+MW_INLINE run fetch(const operand &source, int64_t k_size, int first_place, int64_t first_term)
 {
     plain::share own = share_of(source);
-    stretch from = find_run(source, depth, first_place + own.place, first_term + own.term);
+    stretch from = find_run(source, k_size, first_place + own.place, first_term + own.term);
     return load_run(from.line, source.lines.dtype, from.index, from.count);
 }
 
@@ -91,7 +91,7 @@ MW_INLINE plain::sums sum_pass(const product &job, plain::memory *memory, int co
     run left = {};
     run right = {};
     /* Each step is fetched before the one ahead of it is summed. */
-    for (int64_t term = -plain::TERMS; term < job.depth; term += plain::TERMS) {
+    for (int64_t term = -plain::TERMS; term < job.k_size; term += plain::TERMS) {
         int64_t next = term + plain::TERMS;
         if (term >= 0) {
             mw_barrier();
@@ -99,14 +99,14 @@ MW_INLINE plain::sums sum_pass(const product &job, plain::memory *memory, int co
             spread(job.right, right, memory->right);
             mw_barrier();
         }
-        if (next < job.depth) {
-            left = fetch(job.left, job.depth, 0, next);
-            right = fetch(job.right, job.depth, column, next);
+        if (next < job.k_size) {
+            left = fetch(job.left, job.k_size, 0, next);
+            right = fetch(job.right, job.k_size, column, next);
         }
         if (term < 0 || !has_rows)
             continue;
-        add_sums(batch, sum_step(memory, (int)mw_min(plain::TERMS, job.depth - term)));
-        if (next % plain::BATCH == 0 || next >= job.depth) {
+        add_sums(batch, sum_step(memory, (int)mw_min(plain::TERMS, job.k_size - term)));
+        if (next % plain::BATCH == 0 || next >= job.k_size) {
             add_sums(total, batch);
             batch = {};
         }

@@ -3,7 +3,7 @@
  * - All threads call it with the same arguments. It takes the task's shared memory.
  * - Any positive sizes, strides and alignments work, and nothing outside the extents is read.
  * - Sums are kept in fp32. Their bits depend on the two dtypes, the values that enter and the
- *   depth alone: not on the shape of the tile, the place in it, or how the operands lie in memory.
+ *   k_size alone: not on the shape of the tile, the place in it, or how the operands lie in memory.
  * - The sums leave in patches. For each, a whole warp calls `output.write(patch)`. What a patch
  *   holds outside the extents is garbage. */
 #ifndef MW_CUDA_TILES_PRODUCT_CUH
@@ -37,7 +37,7 @@ struct operand {
 
 struct product {
     operand left, right;
-    int64_t depth;
+    int64_t k_size;
 };
 
 /* An index, and how many exist from there on. If none does, the index is 0, which is safe. */
@@ -60,9 +60,9 @@ MW_INLINE spot locate(extent size, unsigned place)
     return position < size.count ? spot{index, size.count - position} : spot{};
 }
 
-MW_INLINE spot locate_term(int64_t depth, int64_t term)
+MW_INLINE spot locate_term(int64_t k_size, int64_t term)
 {
-    return term < depth ? spot{term, (int)mw_min(depth - term, RUN)} : spot{};
+    return term < k_size ? spot{term, (int)mw_min(k_size - term, RUN)} : spot{};
 }
 
 /* Without its `first`. */
@@ -81,10 +81,10 @@ struct stretch {
 };
 
 /* What lies in memory from (place, term) on, up to a run. */
-MW_INLINE stretch find_run(const operand &source, int64_t depth, int place, int64_t term)
+MW_INLINE stretch find_run(const operand &source, int64_t k_size, int place, int64_t term)
 {
     spot by_place = locate(source.size, place);
-    spot by_term = locate_term(depth, term);
+    spot by_term = locate_term(k_size, term);
     spot line = source.is_across ? by_term : by_place;
     spot within = source.is_across ? by_place : by_term;
     if (!line.count)

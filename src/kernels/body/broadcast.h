@@ -1,10 +1,10 @@
-/* Products of MW_FORM_BROADCAST. Memory serves a few long streams best, so the depth is cut into
- * BROADCAST_STREAMS equal parts, and a turn adds the next weight row of each. What the parts leave
- * over comes last. A pass takes a few turns across a wide panel of columns, and parks the sums in
+/* Products of MW_FORM_BROADCAST. Memory serves a few long streams best, so K is split into
+ * BROADCAST_STREAMS streams, and a step adds the next weight row of each. The remainder of K comes
+ * last. A pass takes one K block across a wide panel of columns, and spills the accumulators to
  * scratch. Its first group of inputs reads a strip of weights in place, and leaves it widened in L1
  * for the others.
  *
- * Packed inputs are [block of turns][row][stream][turn]. Parked sums are [strip][row]. */
+ * Packed inputs are [block of steps][row][stream][step]. Parked sums are [strip][row]. */
 #ifndef MW_KERNELS_BODY_BROADCAST_H
 #define MW_KERNELS_BODY_BROADCAST_H
 
@@ -12,25 +12,25 @@
 #include "kernels/body/strip.h"
 #include "kernels/body/tuning.h"
 
-#define BROADCAST_DEPTH (BROADCAST_STREAMS * BROADCAST_TURNS)
+#define BROADCAST_K_BLOCK (BROADCAST_STREAMS * BROADCAST_STEPS)
 
 typedef struct broadcast_scratch {
-    pair widened[BROADCAST_TURNS][BROADCAST_STREAMS];
-    pair edge[BROADCAST_TURNS][BROADCAST_STREAMS];
+    pair widened[BROADCAST_STEPS][BROADCAST_STREAMS];
+    pair edge[BROADCAST_STEPS][BROADCAST_STREAMS];
     pair sums[BROADCAST_SUMS_BYTES / sizeof(pair)];
 } broadcast_scratch;
 
-/* Some turns across some whole strips. Distances are in bytes. */
+/* Some steps across some whole strips. Distances are in bytes. */
 typedef struct broadcast_pass {
     const float *in;
     const char *weights;
-    int64_t stride; /* From turn to turn. */
+    int64_t stride; /* From step to step. */
     int64_t far;    /* From stream to stream. */
-    int64_t turns;
+    int64_t steps;
     int64_t strips;
     pair *sums;
     pair *widened;
-    uintptr_t pace; /* How far prefetching moves with each turn. */
+    uintptr_t pace; /* How far prefetching moves with each step. */
     uintptr_t lead; /* How far ahead of its loads a single group prefetches. */
 } broadcast_pass;
 
@@ -43,11 +43,11 @@ INLINE void broadcast_turn(const int rows, const mw_dtype dtype, const float *in
         pair term = pair_load_own(weights + s * far, dtype);
         if (keep)
             strip_copy(1, widened + s, &term);
-        strip_add_term(rows, in + s * BROADCAST_TURNS, BROADCAST_DEPTH, term, sums);
+        strip_add_term(rows, in + s * BROADCAST_STEPS, BROADCAST_K_BLOCK, term, sums);
     }
 }
 
-/* The only group, if it is short, takes one turn a pass. */
+/* The only group, if it is short, takes one step a pass. */
 INLINE void broadcast_alone(const int rows, const mw_dtype dtype, const broadcast_pass *given)
 {
     const broadcast_pass pass = *given;
@@ -63,7 +63,7 @@ INLINE void broadcast_alone(const int rows, const mw_dtype dtype, const broadcas
     }
 }
 
-/* The only group, if it has so many rows that parking their sums after each turn would take much
+/* The only group, if it has so many rows that parking their sums after each step would take much
  * of its time. It prefetches the next pass, straight through memory if the rows have no gaps. */
 INLINE void broadcast_tall(const int rows, const mw_dtype dtype, const broadcast_pass *given)
 {
@@ -71,8 +71,8 @@ INLINE void broadcast_tall(const int rows, const mw_dtype dtype, const broadcast
     const int64_t bytes = PAIR * mw_float_size(dtype);
     const bool dense = pass.stride - pass.strips * bytes < MW_CACHE_LINE;
     const uintptr_t pace = (uintptr_t)(dense ? bytes : pass.stride);
-    const uintptr_t leap = (uintptr_t)(dense ? pass.turns * bytes : bytes);
-    uintptr_t next = (uintptr_t)pass.weights + (uintptr_t)(pass.turns * pass.stride);
+    const uintptr_t leap = (uintptr_t)(dense ? pass.steps * bytes : bytes);
+    uintptr_t next = (uintptr_t)pass.weights + (uintptr_t)(pass.steps * pass.stride);
     for (int64_t strip = 0; strip < pass.strips; strip++, next += leap) {
         const char *weights = pass.weights + strip * bytes;
         uintptr_t ahead = next;
@@ -88,7 +88,7 @@ INLINE void broadcast_tall(const int rows, const mw_dtype dtype, const broadcast
             weights += pass.stride;
             ahead += pace;
             KEEP_POINTER(in);
-        } while (++in < pass.in + pass.turns);
+        } while (++in < pass.in + pass.steps);
         strip_copy(rows, pass.sums + strip * rows, sums);
     }
 }
@@ -108,13 +108,13 @@ INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const broadcast
     const int64_t far = pass->far;
     const int64_t stride = pass->stride;
     const uintptr_t pace = pass->pace;
-    const float *end = in + pass->turns;
+    const float *end = in + pass->steps;
     pair *widened = pass->widened;
     pair sums[STRIP_ROWS];
     int64_t offset = 0;
     /* NOLINTBEGIN(clang-analyzer-deadcode.DeadStores): only some instruction sets fetch these. */
     const int64_t in_pace = rows * BROADCAST_STREAMS * (int64_t)sizeof(float);
-    uintptr_t next_in = (uintptr_t)(in + rows * BROADCAST_DEPTH);
+    uintptr_t next_in = (uintptr_t)(in + rows * BROADCAST_K_BLOCK);
     uintptr_t next_sums = (uintptr_t)(parked + rows);
     /* NOLINTEND(clang-analyzer-deadcode.DeadStores) */
     strip_copy(rows, sums, parked);
@@ -133,7 +133,7 @@ INLINE void broadcast_tile(const int rows, const mw_dtype dtype, const broadcast
                 prefetch(next_in + (uintptr_t)byte);
             prefetch(next_sums);
             next_in += (uintptr_t)in_pace;
-            next_sums += (uintptr_t)rows * sizeof(pair) / BROADCAST_TURNS;
+            next_sums += (uintptr_t)rows * sizeof(pair) / BROADCAST_STEPS;
         }
         if (duty == BROADCAST_FETCH)
             prefetch((uintptr_t)weights + (uintptr_t)(offset + MW_CACHE_LINE));
@@ -190,7 +190,7 @@ static const struct {
     broadcast_function *plain;
 } broadcast_functions[STRIP_ROWS] = {UP_TO(STRIP_ROWS, LIST_BROADCASTS)};
 
-/* Several groups. Their tiles share out the prefetching of the next pass: they take turns at the
+/* Several groups. Their tiles share out the prefetching of the next pass: they take steps at the
  * streams, and go through those row after row. */
 static void broadcast_shared(broadcast_pass pass, groups all, mw_dtype dtype)
 {
@@ -198,12 +198,12 @@ static void broadcast_shared(broadcast_pass pass, groups all, mw_dtype dtype)
     const int64_t tiles = pass.strips * all.count / BROADCAST_STREAMS;
     /* Rows without gaps between them count as one. */
     const bool dense = pass.stride - row_bytes < MW_CACHE_LINE;
-    const int64_t length = dense ? pass.turns * pass.stride : row_bytes;
-    const int64_t tiles_a_row = mw_max(dense ? tiles : tiles / pass.turns, 1);
-    uintptr_t row = (uintptr_t)pass.weights + (uintptr_t)(pass.turns * pass.stride);
+    const int64_t length = dense ? pass.steps * pass.stride : row_bytes;
+    const int64_t tiles_a_row = mw_max(dense ? tiles : tiles / pass.steps, 1);
+    uintptr_t row = (uintptr_t)pass.weights + (uintptr_t)(pass.steps * pass.stride);
     uintptr_t along = 0;
     int64_t stream = 0;
-    pass.pace = (uintptr_t)mw_divide_up(length, tiles_a_row * pass.turns);
+    pass.pace = (uintptr_t)mw_divide_up(length, tiles_a_row * pass.steps);
     pair *parked = pass.sums;
     for (int64_t strip = 0; strip < pass.strips; strip++) {
         const char *weights = element_at(pass.weights, dtype, strip * PAIR);
@@ -219,12 +219,12 @@ static void broadcast_shared(broadcast_pass pass, groups all, mw_dtype dtype)
                                                     ahead);
             else
                 broadcast_functions[rows - 1].plain(&pass, in, NULL, parked, ahead);
-            in += rows * BROADCAST_DEPTH;
+            in += rows * BROADCAST_K_BLOCK;
             parked += rows;
             if (++stream < BROADCAST_STREAMS)
                 continue;
             stream = 0;
-            along += (uintptr_t)pass.turns * pass.pace;
+            along += (uintptr_t)pass.steps * pass.pace;
             if (along >= (uintptr_t)length) {
                 along = 0;
                 row += (uintptr_t)pass.stride;
@@ -245,12 +245,12 @@ INLINE void broadcast_run(const broadcast_pass *pass, groups all, mw_dtype dtype
 static void broadcast_edge(broadcast_pass pass, groups all, mw_dtype dtype, int64_t strip,
                            int64_t columns, int64_t streams, broadcast_scratch *scratch)
 {
-    for (int64_t turn = 0; turn < pass.turns; turn++) {
-        memset(scratch->edge[turn], 0, sizeof scratch->edge[turn]);
+    for (int64_t step = 0; step < pass.steps; step++) {
+        memset(scratch->edge[step], 0, sizeof scratch->edge[step]);
         for (int64_t s = 0; s < streams; s++)
             memcpy(
-                &scratch->edge[turn][s],
-                element_at(pass.weights + turn * pass.stride + s * pass.far, dtype, strip * PAIR),
+                &scratch->edge[step][s],
+                element_at(pass.weights + step * pass.stride + s * pass.far, dtype, strip * PAIR),
                 (size_t)(mw_min(columns - strip * PAIR, PAIR) * mw_float_size(dtype)));
     }
     pass.sums += strip * (all.count * all.small + all.large);
@@ -261,11 +261,11 @@ static void broadcast_edge(broadcast_pass pass, groups all, mw_dtype dtype, int6
     broadcast_run(&pass, all, dtype);
 }
 
-/* Where the inputs of a turn begin. What is left over counts as one more turn. */
-INLINE int64_t broadcast_input_index(const mw_product *product, int64_t row, int64_t turn)
+/* Where the inputs of a step begin. What is left over counts as one more step. */
+INLINE int64_t broadcast_input_index(const mw_product *product, int64_t row, int64_t step)
 {
-    return (turn / BROADCAST_TURNS * product->rows + row) * BROADCAST_DEPTH +
-           turn % BROADCAST_TURNS;
+    return (step / BROADCAST_STEPS * product->rows + row) * BROADCAST_K_BLOCK +
+           step % BROADCAST_STEPS;
 }
 
 INLINE void broadcast_write(const mw_dtype order, const pair *sums, int64_t rows, int64_t columns,
@@ -295,38 +295,38 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
 {
     const mw_dtype dtype = product->weight_dtype;
     const groups all = groups_of(rows, STRIP_ROWS);
-    const int64_t turns = product->depth / BROADCAST_STREAMS;
-    const int64_t left_over = product->depth % BROADCAST_STREAMS;
+    const int64_t steps = product->k_size / BROADCAST_STREAMS;
+    const int64_t left_over = product->k_size % BROADCAST_STREAMS;
     const int64_t stride = product->weight_stride * mw_float_size(dtype);
     const char *weights = element_at(product->weights, dtype, first);
     broadcast_pass pass = {.stride = stride,
-                           .far = turns * stride,
+                           .far = steps * stride,
                            .strips = columns / PAIR,
                            .sums = scratch->sums,
                            .widened = scratch->widened[0]};
     const int64_t most_turns = all.count == 1
                                    ? (rows > BROADCAST_SHORT_ROWS ? BROADCAST_TALL_TURNS : 1)
                                : all.count <= BROADCAST_FEW_GROUPS ? BROADCAST_FEW_TURNS
-                                                                   : BROADCAST_TURNS;
+                                                                   : BROADCAST_STEPS;
     /* Where rows have gaps between them, what lies ahead is the same place some rows down. */
     const int64_t row_bytes = columns * mw_float_size(dtype);
     pass.lead = (uintptr_t)(stride - row_bytes < MW_CACHE_LINE
                                 ? STREAM_AHEAD_BYTES
                                 : mw_divide_up(STREAM_AHEAD_BYTES, row_bytes) * stride);
     memset(scratch->sums, 0, (size_t)(mw_divide_up(columns, PAIR) * rows) * sizeof(pair));
-    for (int64_t turn = 0; turn < turns; turn += pass.turns) {
-        pass.in = packed + broadcast_input_index(product, first_row, turn);
-        pass.weights = weights + turn * stride;
-        pass.turns = mw_min(most_turns, turns - turn);
+    for (int64_t step = 0; step < steps; step += pass.steps) {
+        pass.in = packed + broadcast_input_index(product, first_row, step);
+        pass.weights = weights + step * stride;
+        pass.steps = mw_min(most_turns, steps - step);
         broadcast_run(&pass, all, dtype);
         if (columns % PAIR)
             broadcast_edge(pass, all, dtype, pass.strips, columns, BROADCAST_STREAMS, scratch);
     }
     if (left_over) {
-        pass.in = packed + broadcast_input_index(product, first_row, turns);
-        pass.weights = weights + turns * BROADCAST_STREAMS * stride;
+        pass.in = packed + broadcast_input_index(product, first_row, steps);
+        pass.weights = weights + steps * BROADCAST_STREAMS * stride;
         pass.far = stride;
-        pass.turns = 1;
+        pass.steps = 1;
         for (int64_t strip = 0; strip * PAIR < columns; strip++)
             broadcast_edge(pass, all, dtype, strip, columns, left_over, scratch);
     }
@@ -352,16 +352,16 @@ static void broadcast_multiply(const mw_product *product, const float *packed,
     }
 }
 
-/* Turns `turn` on of each stream of a row: as many as a pair holds. */
-INLINE void broadcast_pack_pair(const char *row, const mw_dtype dtype, int64_t turn, int64_t turns,
+/* Turns `step` on of each stream of a row: as many as a pair holds. */
+INLINE void broadcast_pack_pair(const char *row, const mw_dtype dtype, int64_t step, int64_t steps,
                                 float *to, int64_t block_floats)
 {
     UNROLLED
     for (int64_t s = 0; s < BROADCAST_STREAMS; s++) {
-        pair p = pair_load(element_at(row, dtype, s * turns), dtype, turn, turns, MW_FLOAT32);
-        vec_store(to + s * BROADCAST_TURNS, p.half[0]);
-        if (turn + LANES < turns)
-            vec_store(to + s * BROADCAST_TURNS + (LANES < BROADCAST_TURNS ? LANES : block_floats),
+        pair p = pair_load(element_at(row, dtype, s * steps), dtype, step, steps, MW_FLOAT32);
+        vec_store(to + s * BROADCAST_STEPS, p.half[0]);
+        if (step + LANES < steps)
+            vec_store(to + s * BROADCAST_STEPS + (LANES < BROADCAST_STEPS ? LANES : block_floats),
                       p.half[1]);
     }
 }
@@ -369,25 +369,25 @@ INLINE void broadcast_pack_pair(const char *row, const mw_dtype dtype, int64_t t
 INLINE void broadcast_pack_from(const mw_dtype dtype, const mw_product product, const mw_rows *in,
                                 float *packed)
 {
-    const int64_t turns = product.depth / BROADCAST_STREAMS;
-    const int64_t left_over = product.depth % BROADCAST_STREAMS;
+    const int64_t steps = product.k_size / BROADCAST_STREAMS;
+    const int64_t left_over = product.k_size % BROADCAST_STREAMS;
     for (int64_t first = 0; first < product.rows; first += REORDER_ROWS) {
         const int64_t rows = mw_min(REORDER_ROWS, product.rows - first);
         const char *from[REORDER_ROWS];
         for (int64_t r = 0; r < rows; r++)
             from[r] = row_at(in, first + r);
-        for (int64_t turn = 0; turn < turns; turn += PAIR) {
-            float *to = packed + broadcast_input_index(&product, first, turn);
+        for (int64_t step = 0; step < steps; step += PAIR) {
+            float *to = packed + broadcast_input_index(&product, first, step);
             for (int64_t r = 0; r < rows; r++)
-                broadcast_pack_pair(from[r], dtype, turn, turns, to + r * BROADCAST_DEPTH,
-                                    product.rows * BROADCAST_DEPTH);
+                broadcast_pack_pair(from[r], dtype, step, steps, to + r * BROADCAST_K_BLOCK,
+                                    product.rows * BROADCAST_K_BLOCK);
         }
         for (int64_t r = 0; left_over && r < rows; r++) {
             pair rest =
-                pair_load(from[r], dtype, product.depth - left_over, product.depth, MW_FLOAT32);
-            float *to = packed + broadcast_input_index(&product, first + r, turns);
+                pair_load(from[r], dtype, product.k_size - left_over, product.k_size, MW_FLOAT32);
+            float *to = packed + broadcast_input_index(&product, first + r, steps);
             for (int s = 0; s < BROADCAST_STREAMS; s++)
-                to[s * BROADCAST_TURNS] = rest.half[0][s];
+                to[s * BROADCAST_STEPS] = rest.half[0][s];
         }
     }
 }

@@ -4,7 +4,7 @@
  * Memory serves a few long streams faster than one, and much faster than short runs. So the columns
  * are cut into DOT_COLUMNS parts, and tile t takes column t of each part.
  *
- * Packed inputs are [group][vector of the depth][row of the group], zero-padded to whole steps. */
+ * Packed inputs are [group][vector of K][row of the group], zero-padded to whole steps. */
 #ifndef MW_KERNELS_BODY_DOT_H
 #define MW_KERNELS_BODY_DOT_H
 
@@ -16,7 +16,7 @@ typedef struct dot_scratch {
     float tails[DOT_COLUMNS][DOT_BLOCK_MAX_TILES][DOT_STEP];
 } dot_scratch;
 
-/* One group of inputs against a block's tiles, over part of the depth. Distances are in bytes. */
+/* One group of inputs against a block's tiles, over part of K. Distances are in bytes. */
 typedef struct dot_pass {
     const vec *in;
     const char *weights;
@@ -24,7 +24,7 @@ typedef struct dot_pass {
     int64_t far;    /* From part to part. */
     int64_t last;   /* To the last weight row, which stands in for those that a tile lacks. */
     int64_t tiles;
-    int64_t depth;
+    int64_t k_size;
     dot_totals *totals; /* Added to. */
     bool is_first;      /* The totals begin at zero. */
     dot_cursor cursor;
@@ -32,8 +32,8 @@ typedef struct dot_pass {
 
 INLINE void dot_tiles(const int rows, const mw_dtype dtype, const dot_prefetch way, dot_pass *pass)
 {
-    const int64_t bytes = pass->depth * mw_float_size(dtype);
-    const int64_t fold = DOT_DEPTH * mw_float_size(dtype);
+    const int64_t bytes = pass->k_size * mw_float_size(dtype);
+    const int64_t fold = DOT_K_BLOCK * mw_float_size(dtype);
     dot_cursor cursor = pass->cursor;
     for (int64_t tile = 0, first = 0; tile < pass->tiles; tile++, first += pass->stride) {
         const char *weights[DOT_COLUMNS] = {pass->weights + first};
@@ -46,7 +46,7 @@ INLINE void dot_tiles(const int rows, const mw_dtype dtype, const dot_prefetch w
         int64_t left = bytes;
         for (; way == DOT_JUST_AHEAD && left > fold; left -= fold) {
             dot_tile(rows, dtype, way, in, weights, fold, &cursor, pass->totals + tile);
-            in += DOT_DEPTH / LANES * rows;
+            in += DOT_K_BLOCK / LANES * rows;
             UNROLLED
             for (int c = 0; c < DOT_COLUMNS; c++)
                 weights[c] += fold;
@@ -79,8 +79,8 @@ static void (*const dot_functions[DOT_ROWS][FLOAT_DTYPES][DOT_ONE_PART + 1])(dot
 INLINE void dot_pack_from(const mw_dtype dtype, const mw_product *product, const mw_rows *in,
                           vec *packed)
 {
-    const int64_t depth = product->depth;
-    const int64_t padded = mw_round_up(depth, DOT_STEP);
+    const int64_t k_size = product->k_size;
+    const int64_t padded = mw_round_up(k_size, DOT_STEP);
     const mw_dtype order = product->weight_dtype;
     const groups all = groups_of(product->rows, DOT_ROWS);
     for (int64_t group = 0, first = 0; group < all.count; group++) {
@@ -90,7 +90,7 @@ INLINE void dot_pack_from(const mw_dtype dtype, const mw_product *product, const
             from[r] = row_at(in, first + r);
         for (int64_t k = 0; k < padded; k += PAIR, packed += 2 * rows) {
             for (int64_t r = 0; r < rows; r++) {
-                pair p = k < depth ? pair_load(from[r], dtype, k, depth, order) : (pair){0};
+                pair p = k < k_size ? pair_load(from[r], dtype, k, k_size, order) : (pair){0};
                 packed[r] = p.half[0];
                 packed[rows + r] = p.half[1];
             }
@@ -114,12 +114,12 @@ typedef struct dot_block {
 /* Copies what whole steps leave of each weight row, so that no load passes the row's end. */
 static void dot_copy_tails(const mw_product *product, dot_block block, dot_scratch *scratch)
 {
-    const int64_t tail = product->depth % DOT_STEP;
+    const int64_t tail = product->k_size % DOT_STEP;
     const mw_dtype dtype = product->weight_dtype;
     for (int64_t c = 0; c < DOT_COLUMNS; c++) {
         for (int64_t tile = 0; tile < block.tiles; tile++) {
             int64_t column = mw_min(c * block.part + block.first + tile, product->columns - 1);
-            int64_t index = column * product->weight_stride + product->depth - tail;
+            int64_t index = column * product->weight_stride + product->k_size - tail;
             memset(scratch->tails[c][tile], 0, sizeof scratch->tails[c][tile]);
             memcpy(scratch->tails[c][tile], element_at(product->weights, dtype, index),
                    (size_t)(tail * mw_float_size(dtype)));
@@ -185,13 +185,13 @@ typedef struct dot_plan {
 
 static dot_plan dot_plan_for(const mw_product *product, groups all)
 {
-    const int64_t steps = product->depth / DOT_STEP;
+    const int64_t steps = product->k_size / DOT_STEP;
     const int64_t stride = product->weight_stride * mw_float_size(product->weight_dtype);
     const int64_t share = all.count / DOT_COLUMNS;
     if (all.count == 1)
         return (dot_plan){.way = DOT_JUST_AHEAD};
     /* Prefetching runs straight through memory, which is of no use if rows lie far apart. */
-    if (steps == 0 || product->weight_stride > 2 * product->depth)
+    if (steps == 0 || product->weight_stride > 2 * product->k_size)
         return (dot_plan){.way = DOT_ONE_PART};
     if (share && stride <= share * steps * MW_CACHE_LINE)
         return (dot_plan){DOT_ONE_PART, (uintptr_t)mw_divide_up(stride, share * steps), share};
@@ -202,7 +202,7 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
                           dot_block block, dot_scratch *scratch)
 {
     const mw_dtype dtype = product->weight_dtype;
-    const int64_t whole = product->depth / DOT_STEP * DOT_STEP;
+    const int64_t whole = product->k_size / DOT_STEP * DOT_STEP;
     const int64_t stride = product->weight_stride * mw_float_size(dtype);
     const char *weights = (const char *)product->weights + block.first * stride;
     dot_pass pass = {.stride = stride,
@@ -212,9 +212,9 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
                      .totals = scratch->totals};
     const uintptr_t next = (uintptr_t)weights + (uintptr_t)(block.tiles * stride);
     /* A single group reads each weight row to its end, so that it streams. */
-    const int64_t depth = plan.way == DOT_JUST_AHEAD ? whole : DOT_DEPTH;
+    const int64_t k_size = plan.way == DOT_JUST_AHEAD ? whole : DOT_K_BLOCK;
     pass.cursor = (dot_cursor){next, plan.pace, (uintptr_t)pass.far};
-    if (whole < product->depth)
+    if (whole < product->k_size)
         dot_copy_tails(product, block, scratch);
     for (int64_t group = 0, row = 0; group < all.count; group++) {
         const int64_t rows = group_rows(all, group);
@@ -224,22 +224,22 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
                 pass.cursor.ahead = next + (uintptr_t)(c * pass.far);
         char *out = place_at(product->out, MW_FLOAT32, row * product->out_stride + block.first);
         dot_prefetch_out(product, block, rows, out);
-        for (int64_t k = 0; k < whole; k += depth) {
+        for (int64_t k = 0; k < whole; k += k_size) {
             pass.in = packed;
             pass.is_first = k == 0;
             pass.weights = element_at(weights, dtype, k);
-            pass.depth = mw_min(whole - k, depth);
+            pass.k_size = mw_min(whole - k, k_size);
             run(&pass);
-            packed += pass.depth / LANES * rows;
+            packed += pass.k_size / LANES * rows;
         }
-        if (whole < product->depth) {
+        if (whole < product->k_size) {
             run(&(dot_pass){.in = packed,
                             .weights = (const char *)scratch->tails,
                             .stride = sizeof **scratch->tails,
                             .far = sizeof *scratch->tails,
                             .last = sizeof scratch->tails,
                             .tiles = block.tiles,
-                            .depth = DOT_STEP,
+                            .k_size = DOT_STEP,
                             .is_first = whole == 0,
                             .totals = scratch->totals,
                             .cursor.ahead = (uintptr_t)scratch->tails});
@@ -253,7 +253,7 @@ static void dot_run_block(const mw_product *product, const vec *packed, groups a
 static void dot_multiply(const mw_product *product, const vec *packed, dot_scratch *scratch)
 {
     const groups all = groups_of(product->rows, DOT_ROWS);
-    const int64_t tile_bytes = DOT_COLUMNS * product->depth * mw_float_size(product->weight_dtype);
+    const int64_t tile_bytes = DOT_COLUMNS * product->k_size * mw_float_size(product->weight_dtype);
     int64_t tiles = mw_min(DOT_BLOCK_BYTES / tile_bytes / 4 * 4, DOT_BLOCK_MAX_TILES);
     tiles = mw_max(tiles, DOT_BLOCK_MIN_TILES);
     const dot_plan plan = dot_plan_for(product, all);

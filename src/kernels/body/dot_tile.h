@@ -1,12 +1,12 @@
 /* The register tile of dot.h: up to DOT_ROWS inputs by DOT_COLUMNS weight rows, with its lanes
- * along the depth. A set that defines OWN_DOT_TILE brings its own. */
+ * along K. A set that defines OWN_DOT_TILE brings its own. */
 #ifndef MW_KERNELS_BODY_DOT_TILE_H
 #define MW_KERNELS_BODY_DOT_TILE_H
 
 #include "kernels/body/pair.h"
 #include "kernels/body/tuning.h"
 
-/* Depth of one turn of the inner loop: a cache line of 16-bit weights. */
+/* Terms of one iteration of the inner loop: a cache line of 16-bit weights. */
 #define DOT_STEP ((int64_t)32)
 
 /* A tile's results, row after row. */

@@ -23,9 +23,9 @@ typedef union any_scratch {
     outer_scratch outer;
 } any_scratch;
 
-static size_t packed_bytes(int64_t rows, int64_t depth)
+static size_t packed_bytes(int64_t rows, int64_t k_size)
 {
-    int64_t padded = mw_max(mw_round_up(depth, DOT_STEP), mw_round_up(depth, BROADCAST_DEPTH));
+    int64_t padded = mw_max(mw_round_up(k_size, DOT_STEP), mw_round_up(k_size, BROADCAST_K_BLOCK));
     /* The transposed form packs whole groups. */
     rows = rows < TRANSPOSED_ROWS ? rows : mw_round_up(rows, STRIP_ROWS);
     return (size_t)mw_times(mw_times(rows, padded), sizeof(float));

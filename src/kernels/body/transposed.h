@@ -19,7 +19,7 @@ _Static_assert(LANES == 2 * STRIP_ROWS && DOT_STEP == PAIR, "a group's step must
 #define CHAIN_LEVELS 4
 
 /* Pairs from chain to chain. The extra one spreads the chains over the cache's sets. */
-#define CHAIN_PITCH (DOT_DEPTH / LANES + 1)
+#define CHAIN_PITCH (DOT_K_BLOCK / LANES + 1)
 
 typedef struct transposed_scratch {
     pair weights[TRANSPOSED_STRIPS][LANES][CHAIN_PITCH]; /* [strip][chain][turn] */
@@ -48,20 +48,20 @@ INLINE void square_transpose(vec square[LANES])
 }
 
 /* The steps of the chunk that begins at `k`. What whole steps leave is a chunk of its own. */
-INLINE int64_t chunk_steps(int64_t depth, int64_t k)
+INLINE int64_t chunk_steps(int64_t k_size, int64_t k)
 {
-    return mw_max(mw_min(depth - k, DOT_DEPTH) / DOT_STEP, 1);
+    return mw_max(mw_min(k_size - k, DOT_K_BLOCK) / DOT_STEP, 1);
 }
 
 INLINE void transposed_pack_group(const mw_dtype dtype, const mw_product *product,
                                   const char *const *from, int64_t k, int64_t steps, vec *packed)
 {
-    const int64_t depth = product->depth;
+    const int64_t k_size = product->k_size;
     const mw_dtype order = product->weight_dtype;
     for (int64_t step = 0; step < steps; step++, k += DOT_STEP) {
         vec square[LANES];
         for (int r = 0; r < STRIP_ROWS; r++) {
-            pair p = pair_load(from[r], dtype, k, depth, order);
+            pair p = pair_load(from[r], dtype, k, k_size, order);
             square[r] = p.half[0];
             square[STRIP_ROWS + r] = p.half[1];
         }
@@ -80,8 +80,8 @@ static void transposed_pack(const mw_product *product, const mw_rows *in, vec *p
         const char *from[STRIP_ROWS];
         for (int64_t r = 0; r < STRIP_ROWS; r++)
             from[r] = row_at(in, first + mw_min(r, rows - 1));
-        for (int64_t k = 0, steps = 0; k < product->depth; k += steps * DOT_STEP) {
-            steps = chunk_steps(product->depth, k);
+        for (int64_t k = 0, steps = 0; k < product->k_size; k += steps * DOT_STEP) {
+            steps = chunk_steps(product->k_size, k);
             FOR_DTYPE(in->dtype, transposed_pack_group, product, from, k, steps,
                       packed + (k / DOT_STEP * all.count + group * steps) * LANES);
         }
@@ -116,7 +116,7 @@ INLINE void transposed_half(const mw_dtype dtype, const char *const *from, int64
     }
 }
 
-/* A block of columns, and a chunk of the depth. */
+/* A block of columns, and a chunk of K. */
 typedef struct transposed_block {
     int64_t first;
     int64_t strips;
@@ -128,7 +128,7 @@ static void transposed_fill(const mw_product *product, transposed_block block,
                             transposed_scratch *scratch)
 {
     const mw_dtype dtype = product->weight_dtype;
-    const int64_t left = product->depth - block.k;
+    const int64_t left = product->k_size - block.k;
     for (int64_t half = 0; half < 2 * block.strips; half++) {
         const char *from[LANES];
         for (int64_t c = 0; c < LANES; c++) {
@@ -243,9 +243,9 @@ static void transposed_multiply(const mw_product *product, const float *packed,
     transposed_cursor cursor = {.stride = (uintptr_t)(product->weight_stride * size),
                                 .chains = group_count * LANES / PAIR};
     cursor.pace = (uintptr_t)mw_divide_up(DOT_STEP * size, cursor.chains);
-    for (transposed_block block = {0}; block.k < product->depth;
+    for (transposed_block block = {0}; block.k < product->k_size;
          block.k += block.steps * DOT_STEP) {
-        block.steps = chunk_steps(product->depth, block.k);
+        block.steps = chunk_steps(product->k_size, block.k);
         for (block.first = 0; block.first < product->columns; block.first += width) {
             const int64_t left = product->columns - block.first;
             const int64_t next = left > width ? (block.first + width) * product->weight_stride

@@ -9,9 +9,9 @@
 /* Where prefetch_far leaves a line: 3 is L1, and 2 is L2. */
 #define FAR_LOCALITY BY_LANES(2, 3)
 
-/* Bits. Depth that a dot tile sums before it folds its lanes. Raising it folds less often, but a
+/* Bits. Terms that a dot tile sums before it folds its lanes. Raising it folds less often, but a
  * group of inputs must stay in L1 beside the passing weights. */
-#define DOT_DEPTH ((int64_t)1024)
+#define DOT_K_BLOCK ((int64_t)1024)
 
 /* Weights that all groups of inputs pass over. Raising it reloads the inputs less often, but this
  * block and the next must fit in L2. */
@@ -32,13 +32,13 @@
  * overtakes the hardware's prefetcher, which fetches more lines at a time. */
 #define STREAM_AHEAD_BYTES ((int64_t)384)
 
-/* Bits. Parts of the depth that the broadcast form reads side by side. Raising it parks a single
+/* Bits. Parts of K that the broadcast form reads side by side. Raising it spills a single
  * group's sums less often, but the streams then evict each other from L1. */
 #define BROADCAST_STREAMS ((int64_t)4)
 
-/* Rows of each stream that several groups of inputs pass over. Raising it parks their sums less
+/* Rows of each stream that several groups of inputs pass over. Raising it spills their sums less
  * often, but their inputs must stay in L1. */
-#define BROADCAST_TURNS ((int64_t)16)
+#define BROADCAST_STEPS ((int64_t)16)
 
 /* The same for so few groups that reading the weights takes much of the time. */
 #define BROADCAST_FEW_GROUPS ((int64_t)3)

@@ -4,9 +4,9 @@
 #include "base/sizes.h"
 #include "formats/weight.h"
 
-int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t depth)
+int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t k_size)
 {
-    return mw_plus((int64_t)kernels->packed_bytes(rows, depth), (int64_t)kernels->scratch_bytes);
+    return mw_plus((int64_t)kernels->packed_bytes(rows, k_size), (int64_t)kernels->scratch_bytes);
 }
 
 mw_status mw_gemm_find(const mw_kernels *kernels, const mw_weight *weight, bool transposed,
@@ -29,7 +29,7 @@ mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw
     mw_weight part = tile->transposed ? mw_weight_at(weight, 0, 0, out.first)
                                       : mw_weight_at(weight, 0, out.first, 0);
     mw_product product = {.rows = tile->rows,
-                          .depth = tile->depth,
+                          .k_size = tile->k_size,
                           .columns = out.columns,
                           .form = kernel->form,
                           .weight_dtype = part.dtype,
@@ -46,6 +46,6 @@ mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw
     tile->packed_for = kernel;
     /* The kernel's scratch follows the rows closely, so that a usual tile touches one huge page. */
     kernel->multiply(&product, tile->room,
-                     (char *)tile->room + tile->kernels->packed_bytes(tile->rows, tile->depth));
+                     (char *)tile->room + tile->kernels->packed_bytes(tile->rows, tile->k_size));
     return MW_OK;
 }

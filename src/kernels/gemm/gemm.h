@@ -10,7 +10,7 @@
 typedef struct mw_gemm_tile {
     const mw_kernels *kernels;
     mw_rows in;
-    int64_t rows, depth;
+    int64_t rows, k_size;
     bool transposed; /* The sums run over the weight's outputs, as for the gradient of an input. */
     void *room;      /* mw_gemm_room bytes, aligned to 64. */
     const mw_microkernel *packed_for;
@@ -24,7 +24,7 @@ typedef struct mw_gemm_output {
 } mw_gemm_output;
 
 /* For up to so many rows and any weight. A multiple of 64. */
-int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t depth);
+int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t k_size);
 
 /* Fails if the instruction set has none for that resolved weight. */
 mw_status mw_gemm_find(const mw_kernels *kernels, const mw_weight *weight, bool transposed,

@@ -39,10 +39,10 @@ static mw_status read_options(const mw_block_options *given, int rank, int ranks
                              .interleaved = options.interleaved};
     MW_TRY(mw_moe_read_shape(&routed, rank, ranks, &pass->routed.shape));
     MW_TRY(read_gate(&options, &pass->gate.shape));
-    if (options.shared_size < (options.shared_gate != 0) || options.shared_size > DENSE_MOST_WIDTH)
+    if (options.shared_size < (options.shared_gate != 0) || options.shared_size > DENSE_MAX_WIDTH)
         return mw_fail(MW_ERROR_ARGUMENT, "shared_size is %" PRId64 "; it must be from %s to %d",
                        options.shared_size, options.shared_gate ? "1, with a shared gate," : "0",
-                       DENSE_MOST_WIDTH);
+                       DENSE_MAX_WIDTH);
     pass->shared = (mw_shared){.hidden = options.hidden_size,
                                .size = options.shared_size,
                                .activation = pass->routed.shape.activation,

@@ -3,8 +3,8 @@
 #define MW_OPS_BLOCK_GRAPH_H
 
 #include "ops/block/shared.h"
-#include "ops/gate/layer.h"
 #include "ops/moe/layer.h"
+#include "ops/router/layer.h"
 
 typedef struct mw_block_pass {
     mw_gate_layer gate;

@@ -165,7 +165,7 @@ static void add_activation(const mw_dense_builder *b, const mw_shared *shared)
     mw_dense_stage stage = {
         .name = back ? "back shared activation" : "shared activation",
         .type = &activation_types[back],
-        .extent = {.columns = shared->size, .depth = ACTIVATION_WORK, .when = back ? WANT_ANY : 0},
+        .extent = {.columns = shared->size, .k_size = ACTIVATION_WORK, .when = back ? WANT_ANY : 0},
         .operands = {[INNER] = mw_dense_tokens(shared->inner, back ? MW_UPDATE : MW_WRITE),
                      [GATE_VALUES] = mw_dense_tokens(shared->pre[SHARED_GATE_PROJ], values),
                      [UP_VALUES] = mw_dense_tokens(shared->pre[SHARED_UP_PROJ], values),

@@ -15,9 +15,9 @@
 
 enum {
     /* Sizes up to this can be multiplied in pairs without a check. */
-    DENSE_MOST_WIDTH = 1 << 28,
-    DENSE_MOST_STAGES = 16,
-    DENSE_MOST_OPERANDS = 7,
+    DENSE_MAX_WIDTH = 1 << 28,
+    DENSE_MAX_STAGES = 16,
+    DENSE_MAX_OPERANDS = 7,
     DENSE_CONSTANTS_BYTES = 64
 };
 
@@ -39,10 +39,10 @@ static inline mw_dense_operand mw_dense_tokens(mw_tensor tensor, mw_access_mode 
     return (mw_dense_operand){tensor, mode, DENSE_ROWS, DENSE_WHOLE};
 }
 
-/* What a stage's cut depends on. Either `rows` or `depth` is 0, and stands for the tokens. */
+/* What a stage's cut depends on. Either `rows` or `k_size` is 0, and stands for the tokens. */
 typedef struct mw_dense_extent {
     int64_t rows, columns;
-    int64_t depth;                   /* Multiply-adds for each element, or work of that length. */
+    int64_t k_size;                  /* Multiply-adds for each element, or work of that length. */
     int64_t most_rows, most_columns; /* In a tile. 0 columns: they are not cut. */
     unsigned when;                   /* It runs in calls that have one of these flags. 0: always. */
     bool background;
@@ -53,7 +53,7 @@ typedef struct mw_dense {
     const mw_kernels *kernels;
     mw_tensor cuts; /* An input, which holds an mw_dense_cuts. */
     int count;
-    mw_dense_extent extents[DENSE_MOST_STAGES];
+    mw_dense_extent extents[DENSE_MAX_STAGES];
 } mw_dense;
 
 typedef struct mw_dense_cut {
@@ -62,7 +62,7 @@ typedef struct mw_dense_cut {
 } mw_dense_cut;
 
 typedef struct mw_dense_cuts {
-    mw_dense_cut stages[DENSE_MOST_STAGES];
+    mw_dense_cut stages[DENSE_MAX_STAGES];
 } mw_dense_cuts;
 
 /* For building. The stages that are added take its current `background` and `after`. */
@@ -101,7 +101,7 @@ typedef struct mw_dense_stage {
     const mw_task_type *type; /* Its `region` is mw_dense_narrow. */
     mw_task_class task_class;
     mw_dense_extent extent;
-    mw_dense_operand operands[DENSE_MOST_OPERANDS];
+    mw_dense_operand operands[DENSE_MAX_OPERANDS];
     const void *constants;
     size_t constants_bytes;
     int64_t scratch_bytes;
@@ -109,7 +109,7 @@ typedef struct mw_dense_stage {
 
 void mw_dense_add(const mw_dense_builder *builder, const mw_dense_stage *stage);
 
-/* out [T, columns] = in [T, depth] times the weight, plus the bias or the addend, rounded once. */
+/* out [T, columns] = in [T, k_size] times the weight, plus the bias or the addend, rounded once. */
 typedef struct mw_dense_product {
     mw_tensor out, in, weight;
     mw_form form;

@@ -6,11 +6,11 @@
 enum {
     /* A product's tile has about half as many rows as the weight has outputs, within these. With
      * few outputs, the time goes into gathering rows, and those should stay in the cache. */
-    FEWEST_ROWS = 24,
-    MOST_ROWS = 192,
-    MOST_PACKED_BYTES = 4 << 20,
+    MIN_ROWS = 24,
+    MAX_ROWS = 192,
+    MAX_PACKED_BYTES = 4 << 20,
     /* Raising it gathers the same rows fewer times, and costs scratch. */
-    MOST_COLUMNS = 1024
+    MAX_COLUMNS = 1024
 };
 
 enum {
@@ -42,7 +42,7 @@ static mw_status run_product(const mw_task *task)
     float *spare = (float *)(packed + kernels->packed_bytes(in.rows, in.columns));
     bool is_final = out.dtype == MW_FLOAT32 && !addend.data;
     mw_product product = {.rows = out.rows,
-                          .depth = in.columns,
+                          .k_size = in.columns,
                           .columns = out.columns,
                           .form = *(const mw_form *)mw_dense_constants(task),
                           .weight_dtype = weight.dtype,
@@ -123,15 +123,15 @@ void mw_dense_add_product(const mw_dense_builder *builder, const char *name,
 {
     const mw_kernels *kernels = builder->dense->kernels;
     int64_t columns = spec_of(builder, product.out).columns;
-    int64_t depth = spec_of(builder, product.in).columns;
-    int64_t fitting = MOST_PACKED_BYTES / (depth * (int64_t)sizeof(float));
-    int64_t rows = mw_max(FEWEST_ROWS, mw_min(mw_min(MOST_ROWS, fitting), columns / 2));
+    int64_t k_size = spec_of(builder, product.in).columns;
+    int64_t fitting = MAX_PACKED_BYTES / (k_size * (int64_t)sizeof(float));
+    int64_t rows = mw_max(MIN_ROWS, mw_min(mw_min(MAX_ROWS, fitting), columns / 2));
     bool is_dot = product.form == MW_FORM_DOT;
     mw_dense_stage stage = {
         .name = name,
         .type = &product_type,
         .task_class = MW_CLASS_MATRIX,
-        .extent = {0, columns, depth, rows, MOST_COLUMNS, .when = product.when},
+        .extent = {0, columns, k_size, rows, MAX_COLUMNS, .when = product.when},
         .operands = {[OUT] = {product.out, MW_WRITE, DENSE_ROWS, DENSE_COLUMNS},
                      [IN] = {product.in, MW_READ, DENSE_ROWS, DENSE_WHOLE},
                      [WEIGHT] = {product.weight, MW_READ, is_dot ? DENSE_COLUMNS : DENSE_WHOLE,
@@ -140,8 +140,8 @@ void mw_dense_add_product(const mw_dense_builder *builder, const char *name,
                      [ADDEND] = {product.addend, MW_READ, DENSE_ROWS, DENSE_COLUMNS}},
         .constants = &product.form,
         .constants_bytes = sizeof product.form,
-        .scratch_bytes = (int64_t)(kernels->scratch_bytes + kernels->packed_bytes(rows, depth)) +
-                         (rows + 1) * mw_min(columns, MOST_COLUMNS) * (int64_t)sizeof(float)};
+        .scratch_bytes = (int64_t)(kernels->scratch_bytes + kernels->packed_bytes(rows, k_size)) +
+                         (rows + 1) * mw_min(columns, MAX_COLUMNS) * (int64_t)sizeof(float)};
     mw_dense_add(builder, &stage);
 }
 

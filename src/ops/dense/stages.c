@@ -9,9 +9,9 @@ enum {
     /* With fewer tokens than this, a product's time is that of reading its weight. */
     STREAMING_TOKENS = 6,
     /* Multiply-adds in the smallest tile that is worth another worker. */
-    LEAST_TILE = STREAMING_TOKENS << 16,
+    MIN_TILE = STREAMING_TOKENS << 16,
     /* Rows of a product are not cut finer, because each piece reads the whole weight. */
-    FEWEST_ROWS = 48,
+    MIN_ROWS = 48,
     /* A product's columns are cut first, down to so many. Each piece gathers the rows again. */
     WIDE_COLUMNS = 256,
     CUT_COLUMNS = sizeof(mw_dense_cut) / sizeof(int64_t)
@@ -21,7 +21,7 @@ typedef struct params {
     int64_t constants[DENSE_CONSTANTS_BYTES / sizeof(int64_t)];
     mw_tensor cuts;
     int32_t number;
-    uint8_t axes[DENSE_MOST_OPERANDS + 1][2];
+    uint8_t axes[DENSE_MAX_OPERANDS + 1][2];
 } params;
 
 mw_status mw_dense_begin(const char *name, int ranks, mw_dense *dense, mw_dense_builder *builder)
@@ -33,7 +33,7 @@ mw_status mw_dense_begin(const char *name, int ranks, mw_dense *dense, mw_dense_
                                   (mw_tensor_spec){.role = MW_ROLE_INPUT,
                                                    .dtype = MW_INT64,
                                                    .rows = 1,
-                                                   .columns = DENSE_MOST_STAGES * CUT_COLUMNS});
+                                                   .columns = DENSE_MAX_STAGES * CUT_COLUMNS});
     return MW_OK;
 }
 
@@ -47,7 +47,7 @@ mw_tensor mw_dense_tensor(const mw_dense_builder *builder, const char *name, mw_
 void mw_dense_add(const mw_dense_builder *builder, const mw_dense_stage *stage)
 {
     mw_dense *dense = builder->dense;
-    if (dense->count == DENSE_MOST_STAGES || stage->constants_bytes > DENSE_CONSTANTS_BYTES) {
+    if (dense->count == DENSE_MAX_STAGES || stage->constants_bytes > DENSE_CONSTANTS_BYTES) {
         mw_graph_refuse(builder->graph, "too many dense stages, or constants of one");
         return;
     }
@@ -55,8 +55,8 @@ void mw_dense_add(const mw_dense_builder *builder, const mw_dense_stage *stage)
     params fixed = {.cuts = dense->cuts, .number = dense->count};
     if (stage->constants)
         memcpy(fixed.constants, stage->constants, stage->constants_bytes);
-    mw_access accesses[DENSE_MOST_OPERANDS];
-    for (int i = 0; i < DENSE_MOST_OPERANDS; i++) {
+    mw_access accesses[DENSE_MAX_OPERANDS];
+    for (int i = 0; i < DENSE_MAX_OPERANDS; i++) {
         const mw_dense_operand *operand = &stage->operands[i];
         accesses[i] = (mw_access){.tensor = operand->tensor, .mode = operand->mode, .span = MW_ALL};
         fixed.axes[i][0] = (uint8_t)operand->rows;
@@ -69,7 +69,7 @@ void mw_dense_add(const mw_dense_builder *builder, const mw_dense_stage *stage)
                                                     .params = &fixed,
                                                     .params_bytes = sizeof fixed,
                                                     .accesses = accesses,
-                                                    .access_count = DENSE_MOST_OPERANDS,
+                                                    .access_count = DENSE_MAX_OPERANDS,
                                                     .groups = 1,
                                                     .tile_table = dense->cuts,
                                                     .tile_column = dense->count * CUT_COLUMNS,
@@ -84,9 +84,9 @@ void mw_dense_add(const mw_dense_builder *builder, const mw_dense_stage *stage)
 static int64_t count_pieces(const mw_dense_extent *extent, int64_t tokens, int workers)
 {
     int64_t load = extent->most_columns ? mw_max(tokens, STREAMING_TOKENS) : tokens;
-    int64_t work = mw_times(mw_times(load, extent->rows + extent->depth), extent->columns);
+    int64_t work = mw_times(mw_times(load, extent->rows + extent->k_size), extent->columns);
     int64_t wanted = workers > 1 || extent->background ? (int64_t)workers * TILES_A_WORKER : 1;
-    return mw_max(1, mw_min(wanted, work / LEAST_TILE));
+    return mw_max(1, mw_min(wanted, work / MIN_TILE));
 }
 
 static mw_dense_cut cut_stage(const mw_dense *dense, const mw_dense_extent *extent, int64_t tokens,
@@ -96,7 +96,7 @@ static mw_dense_cut cut_stage(const mw_dense *dense, const mw_dense_extent *exte
     if (!rows)
         return (mw_dense_cut){0};
     int64_t pieces = count_pieces(extent, tokens, workers);
-    int64_t down = mw_min(pieces, extent->most_columns ? mw_max(1, rows / FEWEST_ROWS) : rows);
+    int64_t down = mw_min(pieces, extent->most_columns ? mw_max(1, rows / MIN_ROWS) : rows);
     if (extent->most_rows) {
         down = mw_min(down, mw_divide_up(pieces, mw_max(1, extent->columns / WIDE_COLUMNS)));
         down = mw_max(down, mw_divide_up(rows, extent->most_rows));

@@ -10,8 +10,8 @@
 #include "megaweave/task.h"
 
 enum {
-    MHC_MOST_STREAMS = MW_BLEND_ROWS - 1,
-    MHC_MOST_LOGITS = MHC_MOST_STREAMS * (MHC_MOST_STREAMS + 2),
+    MHC_MAX_STREAMS = MW_BLEND_ROWS - 1,
+    MHC_MAX_LOGITS = MHC_MAX_STREAMS * (MHC_MAX_STREAMS + 2),
 
     /* Blocks of tokens. Raising it feeds more workers and keeps a block's streams in cache for the
      * next stage, but each block costs time in every launch, even if it is empty. */
@@ -158,7 +158,7 @@ static inline mw_row mw_mhc_scratch_row(float *data)
 /* The weights of a token's streams in w. */
 static inline const float *mw_mhc_weights(const mw_mhc_tile *tile, int64_t token)
 {
-    static const float of_first[MHC_MOST_STREAMS] = {1};
+    static const float of_first[MHC_MAX_STREAMS] = {1};
     const float *weights =
         mw_mhc_floats(tile, tile->shape.unshifted ? MHC_NEW_PRE : MHC_PRE, token);
     return weights ? weights : of_first;

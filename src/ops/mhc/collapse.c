@@ -53,7 +53,7 @@ static void long_dots(const mw_mhc_tile *tile, float *one, mw_rows many, int64_t
 {
     memset(out, 0, (size_t)rows * sizeof *out);
     for (; many.first < tile->shape.hidden; many.first += MHC_SLICE) {
-        float sums[MHC_MOST_STREAMS];
+        float sums[MHC_MAX_STREAMS];
         tile->kernels->dots(mw_mhc_scratch_row(one + many.first), &many, rows,
                             mw_min(MHC_SLICE, tile->shape.hidden - many.first), sums);
         for (int64_t i = 0; i < rows; i++)
@@ -152,7 +152,7 @@ mw_status mw_mhc_collapse_backward(const mw_task *task)
         const mw_row r = mw_mhc_row(&tile, MHC_R, t, 0);
         float *d_pre = mw_mhc_floats(&tile, MHC_D_PRE, t);
         float *d_weights = shape->unshifted ? mw_mhc_floats(&tile, MHC_D_WEIGHTS, t) : d_pre;
-        double sums[MHC_MOST_STREAMS] = {0};
+        double sums[MHC_MAX_STREAMS] = {0};
         bool has_sums = false;
         if (given.data && mw_mhc_has(&tile, MHC_GAMMA))
             has_sums = norm_backward(&tile, t, given, d_w, sums);

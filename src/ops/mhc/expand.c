@@ -46,8 +46,8 @@ mw_status mw_mhc_expand(const mw_task *task)
 
 /* The backward pass's scratch. The packed gradients of phi v and the kernels' own follow it. */
 typedef struct room {
-    _Alignas(MW_CACHE_LINE) float gradients[MHC_BATCH][MHC_MOST_STREAMS][WIDTH + 16]; /* Of R. */
-    double weight_gradients[MHC_BATCH][MHC_MOST_STREAMS + 1][MHC_MOST_STREAMS];
+    _Alignas(MW_CACHE_LINE) float gradients[MHC_BATCH][MHC_MAX_STREAMS][WIDTH + 16]; /* Of R. */
+    double weight_gradients[MHC_BATCH][MHC_MAX_STREAMS + 1][MHC_MAX_STREAMS];
 } room;
 
 int64_t mw_mhc_expand_backward_scratch(const mw_kernels *kernels, const mw_mhc_shape *shape)
@@ -98,7 +98,7 @@ static void hand_on(const mw_mhc_tile *tile, int64_t token, int64_t column, int6
     }
     for (int64_t j = 0; j <= n; j++) {
         if (source_weights(tile, MHC_D_MIX, MHC_D_POST, token, j)) {
-            float sums[MHC_MOST_STREAMS];
+            float sums[MHC_MAX_STREAMS];
             tile->kernels->dots(source(tile, MHC_X, MHC_Y, token, j, column), &streams, n, columns,
                                 sums);
             for (int64_t i = 0; i < n; i++)
@@ -122,7 +122,7 @@ static void expand_batch_backward(const mw_mhc_tile *tile, int64_t first, int64_
     char *kernel_scratch = (char *)(scratch + 1);
     char *packed = kernel_scratch + kernels->scratch_bytes;
     mw_product product = {.rows = tokens,
-                          .depth = shape->logits,
+                          .k_size = shape->logits,
                           .form = MW_FORM_BROADCAST,
                           .weight_dtype = mw_mhc_row(tile, MHC_PHI, 0, 0).dtype,
                           .weight_stride = shape->streams * shape->hidden,

@@ -97,8 +97,8 @@ static void add_scratch(const builder *b, mw_mhc_port port, const char *name, po
 }
 
 enum {
-    MOST_READS = 11,
-    MOST_WRITES = 5
+    MAX_READS = 11,
+    MAX_WRITES = 5
 };
 
 /* The first tensor that a stage reads has a row for each token. */
@@ -109,22 +109,22 @@ typedef struct stage {
     bool takes_all_tokens;
     int64_t scratch_bytes;
     int64_t tile_columns[MHC_PORTS];
-    mw_mhc_port reads[MOST_READS];
-    mw_mhc_port writes[MOST_WRITES];
+    mw_mhc_port reads[MAX_READS];
+    mw_mhc_port writes[MAX_WRITES];
 } stage;
 
 static void add_stage(const builder *b, stage s)
 {
-    mw_access accesses[MOST_READS + MOST_WRITES];
+    mw_access accesses[MAX_READS + MAX_WRITES];
     int count = 0;
-    for (int i = 0; i < MOST_READS + MOST_WRITES; i++) {
-        const mw_mhc_port port = i < MOST_READS ? s.reads[i] : s.writes[i - MOST_READS];
+    for (int i = 0; i < MAX_READS + MAX_WRITES; i++) {
+        const mw_mhc_port port = i < MAX_READS ? s.reads[i] : s.writes[i - MAX_READS];
         const bool is_parameter =
             (port >= MHC_PHI && port <= MHC_GAMMA) || (port >= MHC_D_PHI && port <= MHC_D_GAMMA);
         if (b->boundary->tensors[port])
             accesses[count++] =
                 (mw_access){.tensor = b->boundary->tensors[port],
-                            .mode = i < MOST_READS ? MW_READ : MW_WRITE,
+                            .mode = i < MAX_READS ? MW_READ : MW_WRITE,
                             .span = is_parameter || s.takes_all_tokens ? MW_ALL : MW_OWN,
                             .tile_columns = s.tile_columns[port]};
     }

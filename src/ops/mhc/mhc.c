@@ -12,9 +12,9 @@ enum {
     FORWARD,
     BACKWARD,
     /* No product of the sizes in a shape can overflow. */
-    MOST_HIDDEN = 1 << 28,
+    MAX_HIDDEN = 1 << 28,
     /* Each round takes scratch. */
-    MOST_ROUNDS = 1 << 16
+    MAX_ROUNDS = 1 << 16
 };
 
 struct mw_mhc {
@@ -40,10 +40,9 @@ static mw_status read_epsilon(const char *name, float value, float *to)
 static mw_status read_shape(const mw_mhc_options *options, mw_mhc_shape *shape)
 {
     *shape = (mw_mhc_shape){.unshifted = options->unshifted != 0, .last = options->last != 0};
-    MW_TRY(read_count("hidden_size", options->hidden_size, 0, MOST_HIDDEN, &shape->hidden));
-    MW_TRY(read_count("streams", options->streams, 4, MHC_MOST_STREAMS, &shape->streams));
-    MW_TRY(
-        read_count("sinkhorn_rounds", options->sinkhorn_rounds, 20, MOST_ROUNDS, &shape->rounds));
+    MW_TRY(read_count("hidden_size", options->hidden_size, 0, MAX_HIDDEN, &shape->hidden));
+    MW_TRY(read_count("streams", options->streams, 4, MHC_MAX_STREAMS, &shape->streams));
+    MW_TRY(read_count("sinkhorn_rounds", options->sinkhorn_rounds, 20, MAX_ROUNDS, &shape->rounds));
     MW_TRY(read_epsilon("epsilon", options->epsilon, &shape->epsilon));
     MW_TRY(read_epsilon("norm_epsilon", options->norm_epsilon, &shape->norm_epsilon));
     shape->logits = shape->streams * (shape->last ? shape->unshifted : 2 + shape->streams);

@@ -8,11 +8,11 @@
 /* Logits are pre's, post's and the mix's, in that order. Each kind has its alpha. */
 typedef struct scales {
     float alpha[3];
-    float bias[MHC_MOST_LOGITS];
+    float bias[MHC_MAX_LOGITS];
 } scales;
 
 typedef struct square {
-    double at[MHC_MOST_STREAMS * MHC_MOST_STREAMS];
+    double at[MHC_MAX_STREAMS * MHC_MAX_STREAMS];
 } square;
 
 static int64_t kind_of(const mw_mhc_shape *shape, int64_t logit)
@@ -125,7 +125,7 @@ static void sum_partials(const mw_mhc_tile *tile, int64_t token, float *z)
 {
     const mw_mhc_shape *shape = &tile->shape;
     const float *partials = mw_mhc_at(tile, MHC_PARTIALS, token, 0);
-    double sums[MHC_MOST_LOGITS + 1] = {0};
+    double sums[MHC_MAX_LOGITS + 1] = {0};
     for (int64_t slice = 0; slice < mw_mhc_slices(shape); slice++)
         for (int64_t k = 0; k <= shape->logits; k++)
             sums[k] += *partials++;
@@ -150,9 +150,9 @@ mw_status mw_mhc_mixes(const mw_task *task)
     scales by;
     read_scales(&tile, &by);
     for (int64_t t = tile.first; t < tile.end; t++) {
-        float unsaved[MHC_MOST_LOGITS + 1];
+        float unsaved[MHC_MAX_LOGITS + 1];
         float *z = mw_mhc_has(&tile, MHC_SAVED) ? mw_mhc_at(&tile, MHC_SAVED, t, 0) : unsaved;
-        double logits[MHC_MOST_LOGITS] = {0};
+        double logits[MHC_MAX_LOGITS] = {0};
         sum_partials(&tile, t, z);
         find_logits(&tile.shape, &by, z, logits);
         float *pre = mw_mhc_at(&tile, MHC_NEW_PRE, t, 0);
@@ -244,8 +244,8 @@ mw_status mw_mhc_mixes_backward(const mw_task *task)
     read_scales(&tile, &by);
     for (int64_t t = tile.first; t < tile.end; t++) {
         const float *z = mw_mhc_at(&tile, MHC_SAVED, t, 0);
-        double logits[MHC_MOST_LOGITS] = {0};
-        double d[MHC_MOST_LOGITS] = {0};
+        double logits[MHC_MAX_LOGITS] = {0};
+        double d[MHC_MAX_LOGITS] = {0};
         find_logits(shape, &by, z, logits);
         logits_backward(&tile, t, logits, d);
         float *d_logits = mw_mhc_at(&tile, MHC_D_LOGITS, t, 0);
@@ -261,7 +261,7 @@ mw_status mw_mhc_mixes_backward(const mw_task *task)
 static void write_sums(const mw_mhc_tile *tile, mw_mhc_port port, const double *sums, int64_t count)
 {
     const mw_row out = mw_mhc_row(tile, port, 0, 0);
-    float narrow[MHC_MOST_LOGITS];
+    float narrow[MHC_MAX_LOGITS];
     for (int64_t k = 0; k < count; k++)
         narrow[k] = (float)sums[k];
     if (out.data)
@@ -273,7 +273,7 @@ mw_status mw_mhc_alpha_bias_gradients(const mw_task *task)
     mw_mhc_tile tile;
     MW_TRY(mw_mhc_open(task, &tile));
     double alpha[3] = {0};
-    double bias[MHC_MOST_LOGITS] = {0};
+    double bias[MHC_MAX_LOGITS] = {0};
     for (int64_t t = 0; t < tile.end; t++) {
         const float *d = mw_mhc_at(&tile, MHC_D_LOGITS, t, 0);
         const float *z = mw_mhc_at(&tile, MHC_SAVED, t, 0);

@@ -18,7 +18,7 @@ mw_status mw_mhc_project(const mw_task *task)
     const mw_region slice = mw_task_region(task, 0);
     const mw_row phi = mw_mhc_row(&tile, MHC_PHI, 0, slice.column);
     char *packed = (char *)task->scratch + kernels->scratch_bytes;
-    mw_product product = {.depth = slice.columns,
+    mw_product product = {.k_size = slice.columns,
                           .columns = logits,
                           .form = MW_FORM_DOT,
                           .weight_dtype = phi.dtype,

@@ -44,12 +44,12 @@ mw_status mw_moe_bind_saved(const mw_moe_layer *layer, const mw_moe_layer *forwa
                             mw_moe_arguments *arguments);
 
 enum {
-    MOE_MOST_COMPANIONS = 8
+    MOE_MAX_COMPANIONS = 8
 };
 
 /* The shapes of what a graph takes beside the layer's tensors. Unused ones are for no tensor. */
 typedef struct mw_moe_companions {
-    mw_argument arguments[MOE_MOST_COMPANIONS];
+    mw_argument arguments[MOE_MAX_COMPANIONS];
 } mw_moe_companions;
 
 /* Collective. Reserves for `program`, whose graph holds `layer`. With `keeps`, the pass saves its

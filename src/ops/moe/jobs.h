@@ -100,7 +100,7 @@ MW_SHARED unsigned mw_moe_idle_jobs(const mw_task *task, unsigned jobs)
 }
 
 /* The terms of each sum in a product. */
-MW_SHARED int64_t mw_moe_depth(const mw_moe_shape *shape, mw_moe_job job)
+MW_SHARED int64_t mw_moe_k_size(const mw_moe_shape *shape, mw_moe_job job)
 {
     if (job == MOE_JOB_DOWN)
         return shape->intermediate;

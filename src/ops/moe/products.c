@@ -12,7 +12,7 @@ int64_t mw_moe_product_scratch(const mw_moe_shape *shape, const mw_kernels *kern
 {
     mw_moe_block block = mw_moe_largest_block(shape, job);
     size_t bytes =
-        kernels->scratch_bytes + kernels->packed_bytes(block.rows, mw_moe_depth(shape, job));
+        kernels->scratch_bytes + kernels->packed_bytes(block.rows, mw_moe_k_size(shape, job));
     int64_t pre = job == MOE_JOB_GATE_UP ? block.rows * (2 * block.columns + ROW_PADDING) : 0;
     return (int64_t)bytes + pre * (int64_t)sizeof(float);
 }
@@ -21,7 +21,7 @@ int64_t mw_moe_product_scratch(const mw_moe_shape *shape, const mw_kernels *kern
 static char *kernel_scratch(const mw_task *task, const mw_product *product)
 {
     return (char *)task->scratch +
-           mw_moe_settings_of(task)->kernels->packed_bytes(product->rows, product->depth);
+           mw_moe_settings_of(task)->kernels->packed_bytes(product->rows, product->k_size);
 }
 
 /* Gathers the tile's rows, and describes their product with all of the expert's weights. */
@@ -34,7 +34,7 @@ static mw_product pack(const mw_task *task, const mw_moe_tile *tile)
     const mw_view *weights = mw_moe_view(task, MOE_W1 + part);
     mw_product product = {
         .rows = tile->rows,
-        .depth = mw_moe_depth(&layer->shape, (mw_moe_job)layer->job),
+        .k_size = mw_moe_k_size(&layer->shape, (mw_moe_job)layer->job),
         .form = matrix->out_in != mw_moe_product_of(layer->job).is_transposed ? MW_FORM_DOT
                                                                               : MW_FORM_BROADCAST,
         .weight_dtype = weights->dtype,
@@ -123,7 +123,8 @@ static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region 
             ours.column += access * layer->shape.intermediate;
     } else if (tensor == layer->tensors[mw_moe_product_of(layer->job).in]) {
         ours.column = 0;
-        ours.columns = mw_min(region->columns, mw_moe_depth(&layer->shape, (mw_moe_job)layer->job));
+        ours.columns =
+            mw_min(region->columns, mw_moe_k_size(&layer->shape, (mw_moe_job)layer->job));
     } else if (tensor != layer->tensors[mw_moe_product_of(layer->job).out]) {
         return;
     }
@@ -137,7 +138,7 @@ static double count_flops(const mw_task *task)
     int64_t halves =
         layer->job == MOE_JOB_GATE_UP ? layer->shape.pre / layer->shape.intermediate : 1;
     return 2.0 * (double)(tile.rows * tile.columns * halves) *
-           (double)mw_moe_depth(&layer->shape, (mw_moe_job)layer->job);
+           (double)mw_moe_k_size(&layer->shape, (mw_moe_job)layer->job);
 }
 
 const mw_task_type mw_moe_task_gate_up = {sizeof(mw_task_type), "moe.gate_up", run_gate_up, narrow,

@@ -37,7 +37,7 @@ mw_status mw_moe_reserve_program(const mw_moe_layer *layer, mw_program *program,
                                  const char *layer_terms, int64_t tokens, bool keeps,
                                  const mw_moe_companions *companions)
 {
-    mw_argument all[OWN_ARGUMENTS + MOE_MOST_COMPANIONS] = {0};
+    mw_argument all[OWN_ARGUMENTS + MOE_MAX_COMPANIONS] = {0};
     list_arguments(layer, tokens, keeps, all);
     if (companions)
         memcpy(all + OWN_ARGUMENTS, companions, sizeof *companions);

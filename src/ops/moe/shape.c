@@ -10,9 +10,9 @@
 
 enum {
     /* Sizes up to this can be multiplied in pairs without a check. */
-    MOST_WIDTH = 1 << 28,
+    MAX_WIDTH = 1 << 28,
     /* An image has a descriptor for each local expert and stage. */
-    MOST_EXPERTS = 1 << 18,
+    MAX_EXPERTS = 1 << 18,
     NAME_BYTES_SHOWN = 120
 };
 
@@ -20,10 +20,10 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks, 
 {
     if (rank < 0 || rank >= ranks)
         return mw_fail(MW_ERROR_ARGUMENT, "there is no rank %d among %d", rank, ranks);
-    MW_TRY(mw_check_range("hidden_size", options->hidden_size, 1, MOST_WIDTH));
-    MW_TRY(mw_check_range("intermediate_size", options->intermediate_size, 1, MOST_WIDTH));
-    MW_TRY(mw_check_range("experts", options->experts, 1, MOST_EXPERTS));
-    MW_TRY(mw_check_range("top_k", options->top_k, 1, MOST_WIDTH));
+    MW_TRY(mw_check_range("hidden_size", options->hidden_size, 1, MAX_WIDTH));
+    MW_TRY(mw_check_range("intermediate_size", options->intermediate_size, 1, MAX_WIDTH));
+    MW_TRY(mw_check_range("experts", options->experts, 1, MAX_EXPERTS));
+    MW_TRY(mw_check_range("top_k", options->top_k, 1, MAX_WIDTH));
     bool has_gate = options->activation.kind != MW_RELU2;
     int64_t first = mw_moe_first_expert(options->experts, ranks, rank);
     *shape = (mw_moe_shape){

@@ -6,7 +6,7 @@
 #include "ops/moe/traffic.h"
 
 enum {
-    MOST_ACCESSES = 24
+    MAX_ACCESSES = 24
 };
 
 /* Each list of ports ends at its first MOE_NONE. An expert's stage has its own share of all that is
@@ -48,7 +48,7 @@ static void add(const builder *b, const stage *s, int job, mw_stage_spec spec)
     static const mw_moe_port of_all[] = {MOE_SETTINGS, MOE_NONE};
     static const mw_moe_port of_experts[] = {MOE_SETTINGS, MOE_BLOCKS, MOE_NONE};
     bool by_expert = spec.tile_table && spec.tile_table == b->layer->tensors[MOE_TILES];
-    mw_access accesses[MOST_ACCESSES];
+    mw_access accesses[MAX_ACCESSES];
     int count = 0;
     list_accesses(b, s->writes, MW_WRITE, by_expert, accesses, &count);
     list_accesses(b, s->updates, MW_UPDATE, by_expert, accesses, &count);

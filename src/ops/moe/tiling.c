@@ -5,17 +5,17 @@ enum {
     STREAMING_ROWS = 6,
     /* The most rows in a tile. Raising it reads a hot expert's weights fewer times, and pushes the
      * packed rows out of the cache. */
-    MOST_ROWS = 256,
-    /* Wide layers get fewer rows, down to FEWEST_ROWS, so that packed rows stay below this. */
-    MOST_PACKED_BYTES = 4 << 20,
-    FEWEST_ROWS = 24,
+    MAX_ROWS = 256,
+    /* Wide layers get fewer rows, down to MIN_ROWS, so that packed rows stay below this. */
+    MAX_PACKED_BYTES = 4 << 20,
+    MIN_ROWS = 24,
     /* The most pairs of gate and up in a tile. Raising it costs scratch. */
-    MOST_PAIRS = 1024,
+    MAX_PAIRS = 1024,
     /* Tiles for each worker, of the work that is left. Raising it evens out the end of a launch,
      * and gathers the same rows more often. */
     TILES_OF_LEFT = 2,
     /* A product's rows stay together while it makes so few pieces, or such wide ones. */
-    FEWEST_ACROSS = 4,
+    MIN_ACROSS = 4,
     WIDE_OUTPUTS = 256,
     TALL_ROWS = 32,
     /* Tiles of the sums of results, unless that is under two a worker. They are short, so with more
@@ -23,9 +23,9 @@ enum {
     COMBINE_TILES = 48,
     /* Bytes of each weight row that a tile should read at least, where tiles cut across rows.
      * Memory gives shorter runs a third less, or worse. */
-    LEAST_RUN_BYTES = 4096,
+    MIN_RUN_BYTES = 4096,
     /* Multiply-adds in the smallest tile that is worth its fixed costs. */
-    LEAST_TILE = STREAMING_ROWS << 15,
+    MIN_TILE = STREAMING_ROWS << 15,
     /* Workers that can take a tile, one after another, while such a tile runs. More workers get
      * larger tiles, since they would only queue at the scheduler's lines. */
     TURNS_A_TILE = 24,
@@ -40,10 +40,10 @@ int64_t mw_moe_load_of(int64_t rows)
 
 mw_moe_block mw_moe_largest_block(const mw_moe_shape *shape, mw_moe_job job)
 {
-    int64_t rows = MOST_PACKED_BYTES / (mw_moe_depth(shape, job) * (int64_t)sizeof(float));
+    int64_t rows = MAX_PACKED_BYTES / (mw_moe_k_size(shape, job) * (int64_t)sizeof(float));
     int64_t columns = mw_moe_columns(shape, job);
-    return (mw_moe_block){mw_min(MOST_ROWS, mw_max(FEWEST_ROWS, rows)),
-                          job == MOE_JOB_GATE_UP ? mw_min(columns, MOST_PAIRS) : columns};
+    return (mw_moe_block){mw_min(MAX_ROWS, mw_max(MIN_ROWS, rows)),
+                          job == MOE_JOB_GATE_UP ? mw_min(columns, MAX_PAIRS) : columns};
 }
 
 /* Into how many tiles to cut so many multiply-adds, if a tile should carry `load`. */
@@ -53,7 +53,7 @@ static int64_t count_pieces(const mw_task *task, double load, double work)
     if (task->workers == 1)
         return 1;
     double tile = load * (double)shape->hidden * (double)(shape->pre + shape->intermediate);
-    double least = (double)LEAST_TILE * (double)mw_max(task->workers, TURNS_A_TILE) / TURNS_A_TILE;
+    double least = (double)MIN_TILE * (double)mw_max(task->workers, TURNS_A_TILE) / TURNS_A_TILE;
     double pieces = work / (tile > least ? tile : least);
     return pieces < INT32_MAX ? (int64_t)pieces + 1 : INT32_MAX;
 }
@@ -102,15 +102,15 @@ static mw_moe_block cut_product(const mw_task *task, mw_moe_job job, mw_moe_bloc
     mw_moe_block most = mw_moe_largest_block(shape, job);
     int64_t outputs = job == MOE_JOB_GATE_UP ? shape->pre : extent.columns;
     int64_t rows = piece_size(extent.rows, 1, 1, most.rows);
-    double work = (double)mw_moe_load_of(rows) * (double)(outputs * mw_moe_depth(shape, job));
+    double work = (double)mw_moe_load_of(rows) * (double)(outputs * mw_moe_k_size(shape, job));
     int64_t pieces = count_pieces(task, tile_load(task, job, load), work);
     int64_t run = run_bytes(task, job, extent.columns);
-    if (run && rows < FEWEST_ROWS) {
+    if (run && rows < MIN_ROWS) {
         /* Short runs are only worth it where a worker would otherwise have nothing to do. */
         double share = (double)load->total / task->workers / (1 + crowding(task));
-        pieces = mw_min(pieces, mw_max(count_pieces(task, share, work), run / LEAST_RUN_BYTES));
+        pieces = mw_min(pieces, mw_max(count_pieces(task, share, work), run / MIN_RUN_BYTES));
     }
-    int64_t wide = mw_max(FEWEST_ACROSS, outputs / WIDE_OUTPUTS);
+    int64_t wide = mw_max(MIN_ACROSS, outputs / WIDE_OUTPUTS);
     if (pieces > wide && rows / TALL_ROWS > 1) {
         int64_t down = mw_min(mw_divide_up(pieces, wide), rows / TALL_ROWS);
         rows = piece_size(rows, down, 1, most.rows);
@@ -121,7 +121,7 @@ static mw_moe_block cut_product(const mw_task *task, mw_moe_job job, mw_moe_bloc
                    mw_moe_settings_of(task)->kernels->microkernels->column_grain, most.columns);
     int64_t again = pieces / mw_divide_up(extent.columns, columns);
     if (again > 1)
-        rows = mw_min(rows, piece_size(rows, again, FEWEST_ROWS, most.rows));
+        rows = mw_min(rows, piece_size(rows, again, MIN_ROWS, most.rows));
     return (mw_moe_block){rows, columns};
 }
 
@@ -134,7 +134,7 @@ static mw_moe_block cut_gradient(const mw_task *task, mw_moe_job job, mw_moe_blo
                      (double)mw_max(terms, STREAMING_ROWS) *
                          (double)(mw_max(extent.rows, STREAMING_ROWS) * extent.columns));
     if (extent.rows > 1)
-        return (mw_moe_block){piece_size(extent.rows, pieces, FEWEST_ROWS, extent.rows),
+        return (mw_moe_block){piece_size(extent.rows, pieces, MIN_ROWS, extent.rows),
                               extent.columns};
     return (mw_moe_block){1,
                           piece_size(extent.columns, pieces,

@@ -4,7 +4,7 @@
 
 enum {
     /* Scratch for rows of this width can be sized without a check. */
-    MOST_COLUMNS = 1 << 30
+    MAX_COLUMNS = 1 << 30
 };
 
 mw_status mw_stages_operand(const mw_graph *graph, const char *use, mw_tensor tensor,
@@ -16,9 +16,9 @@ mw_status mw_stages_operand(const mw_graph *graph, const char *use, mw_tensor te
     if (spec->dtype != MW_ANY_DTYPE && !mw_dtype_is_float(spec->dtype))
         return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" is %s, and must be a float dtype", spec->name,
                        mw_dtype_name(spec->dtype));
-    if (!spec->columns || spec->columns > MOST_COLUMNS)
+    if (!spec->columns || spec->columns > MAX_COLUMNS)
         return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" needs fixed columns, at most %d", spec->name,
-                       MOST_COLUMNS);
+                       MAX_COLUMNS);
     if (columns && spec->columns != columns)
         return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" has %" PRId64 " columns, and needs %" PRId64,
                        spec->name, spec->columns, columns);

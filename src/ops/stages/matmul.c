@@ -33,7 +33,7 @@ static mw_status run(const mw_task *task)
     for (int64_t row = 0; row < out->rows; row += BLOCK_ROWS) {
         mw_product product = {
             .rows = mw_min(BLOCK_ROWS, out->rows - row),
-            .depth = views[IN].columns,
+            .k_size = views[IN].columns,
             .columns = out->columns,
             .form = in_out ? MW_FORM_BROADCAST : MW_FORM_DOT,
             .weight_dtype = views[WEIGHT].dtype,
@@ -80,7 +80,7 @@ static mw_status add(mw_graph *graph, mw_matmul_spec *spec)
     MW_TRY(
         mw_stages_operand(graph, "in", spec->in, spec->in_out ? weight.rows : weight.columns, &in));
     MW_TRY(mw_stages_vector(graph, "bias", spec->bias, outputs));
-    int64_t depth = in.columns;
+    int64_t k_size = in.columns;
     if (spec->out == spec->in)
         return mw_fail(MW_ERROR_ARGUMENT, "a product cannot overwrite its input");
     MW_TRY(mw_stages_output(graph, spec->name, spec->in, outputs, &spec->out));
@@ -91,7 +91,7 @@ static mw_status add(mw_graph *graph, mw_matmul_spec *spec)
         [WEIGHT] = {spec->weight, MW_READ, MW_ALL, spec->in_out ? width : 0},
         [BIAS] = {spec->bias, MW_READ, MW_ALL, width},
     };
-    size_t scratch = kernels->scratch_bytes + kernels->packed_bytes(BLOCK_ROWS, depth);
+    size_t scratch = kernels->scratch_bytes + kernels->packed_bytes(BLOCK_ROWS, k_size);
     return mw_stages_add(graph, &type,
                          (mw_stage_spec){.name = spec->name,
                                          .task_class = MW_CLASS_MATRIX,

@@ -114,7 +114,7 @@ void put(void *array, mw_dtype dtype, int64_t index, double value)
 }
 
 enum {
-    MOST_MAPPINGS = 32
+    MAX_MAPPINGS = 32
 };
 
 static struct mapping {
@@ -122,14 +122,14 @@ static struct mapping {
     size_t open_bytes;
     size_t offset;
     size_t bytes;
-} mappings[MOST_MAPPINGS];
+} mappings[MAX_MAPPINGS];
 static int mapping_count;
 
 static void *map_guarded(size_t bytes, bool odd)
 {
     const size_t page = (size_t)sysconf(_SC_PAGESIZE);
     const size_t open_bytes = (bytes + 1 + page) / page * page;
-    CHECK(mapping_count < MOST_MAPPINGS, "too many guarded buffers");
+    CHECK(mapping_count < MAX_MAPPINGS, "too many guarded buffers");
     unsigned char *all =
         mmap(NULL, open_bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(all != MAP_FAILED && mprotect(all + page, open_bytes, PROT_READ | PROT_WRITE) == 0,

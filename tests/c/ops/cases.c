@@ -120,8 +120,8 @@ static const moe_case forms[] = {
 };
 // clang-format on
 
-static moe_case all[MOST_CASES];
-static char names[MOST_CASES][128];
+static moe_case all[MAX_CASES];
+static char names[MAX_CASES][128];
 static size_t count;
 
 static void add_variant(moe_case spec)
@@ -173,7 +173,7 @@ size_t moe_cases(const moe_case **cases)
     count = 0;
     add_forms();
     add_dtypes();
-    assert_true(count + COUNT_OF(listed) <= MOST_CASES);
+    assert_true(count + COUNT_OF(listed) <= MAX_CASES);
     for (size_t i = 0; i < COUNT_OF(listed); i++)
         all[count++] = listed[i];
     *cases = all;

@@ -15,7 +15,7 @@
 #define IN_OUT .layout = MW_LAYOUT_IN_OUT
 
 enum {
-    MOST_CASES = 256
+    MAX_CASES = 256
 };
 
 /* Returns their count. Each has a name of its own. */

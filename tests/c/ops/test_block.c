@@ -15,7 +15,7 @@ enum {
     E = 6,
     K = 2,
     S = 70,
-    MOST_TOKENS = 301
+    MAX_TOKENS = 301
 };
 
 /* Those that can have a gradient are in the order of their MW_BLOCK_WANT_ bits. */
@@ -40,9 +40,9 @@ typedef struct problem {
     double *values[INPUTS]; /* Of all experts. */
     int64_t counts[INPUTS];
     tensor inputs[INPUTS], gradients[INPUTS], y, dy;
-    float logits[MOST_TOKENS * E], dlogits[MOST_TOKENS * E];
-    float weights[MOST_TOKENS * K], dweights[MOST_TOKENS * K];
-    int64_t ids[MOST_TOKENS * K];
+    float logits[MAX_TOKENS * E], dlogits[MAX_TOKENS * E];
+    float weights[MAX_TOKENS * K], dweights[MAX_TOKENS * K];
+    int64_t ids[MAX_TOKENS * K];
     mw_gate_routing routing;
     mw_gate_inputs gate_inputs;
     mw_block_experts experts;
@@ -296,7 +296,7 @@ static void run_block(test_rank *self)
 static void test_values(void **state)
 {
     (void)state;
-    static const int64_t tokens[] = {0, 1, MOST_TOKENS};
+    static const int64_t tokens[] = {0, 1, MAX_TOKENS};
     for (size_t i = 0; i < COUNT_OF(tokens); i++) {
         ranks_run((test_ranks){1, &tokens[i], .no_group = true}, run_gate);
         ranks_run((test_ranks){1, &tokens[i], .no_group = true}, run_block);

@@ -43,7 +43,7 @@ static int64_t count_work(const mw_task *task, const mw_task_type *type)
         return (tile.expert_rows + WEIGHT_ROWS) * (tile.rows + GATHER_OUTPUTS) * tile.columns;
     int64_t outputs = tile.columns * (layer->job == MOE_JOB_GATE_UP ? 2 : 1);
     return (tile.rows + WEIGHT_ROWS) * (outputs + GATHER_OUTPUTS) *
-           mw_moe_depth(&layer->shape, (mw_moe_job)layer->job);
+           mw_moe_k_size(&layer->shape, (mw_moe_job)layer->job);
 }
 
 static mw_status model(const mw_task *task, const mw_task_type *type, int64_t *nanoseconds)

@@ -181,7 +181,7 @@ static void a_workspace_full_of_nan_leaves_none(void **state)
 /* An argument picks tests by a pattern, such as "gpt-oss*". */
 int main(int argc, char **argv)
 {
-    static struct CMUnitTest tests[8 + MOST_CASES] = {
+    static struct CMUnitTest tests[8 + MAX_CASES] = {
         cmocka_unit_test(each_subset_of_gradients_with_and_without_a_handle),
         cmocka_unit_test(unwanted_gradients_need_no_buffer),
         cmocka_unit_test(batches_around_each_tile_size),

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "megaweave/status.h"
-#include "shmem/cann.h"
+#include "shmem/cann/cann.h"
 
 MW_API char journal[256];
 

@@ -23,19 +23,19 @@ static const mw_shmem_id *make_id(const test_rank *self, const char *address)
     return shared_id;
 }
 
-static mw_venue venue_of(const mw_shmem_id *id)
+static mw_endpoint endpoint_of(const mw_shmem_id *id)
 {
-    mw_venue venue;
-    assert_ok(mw_id_read(id, &venue));
-    return venue;
+    mw_endpoint endpoint;
+    assert_ok(mw_id_read(id, &endpoint));
+    return endpoint;
 }
 
-static int call(const mw_venue *venue)
+static int call(const mw_endpoint *endpoint)
 {
-    mw_patience patience = mw_patience_begin(60, (mw_cancel){0});
+    mw_deadline deadline = mw_deadline_begin(60, (mw_cancel){0});
     int fd = -1;
-    while (mw_socket_connect(&venue->address, &patience, &fd) == MW_OK && fd < 0)
-        assert_ok(mw_socket_poll(NULL, 0, 1, &patience));
+    while (mw_socket_connect(&endpoint->address, &deadline, &fd) == MW_OK && fd < 0)
+        assert_ok(mw_socket_poll(NULL, 0, 1, &deadline));
     return fd;
 }
 
@@ -54,21 +54,21 @@ RANKS_TEST(strays_neither_join_nor_stall, .ranks = 3, .no_group = true)
     static const char *const addresses[] = {NULL, "127.0.0.1", "lo"};
     for (size_t i = 0; i < COUNT_OF(addresses); i++) {
         mw_shmem_id id = *make_id(self, addresses[i]);
-        mw_venue venue = venue_of(&id);
+        mw_endpoint endpoint = endpoint_of(&id);
         int strays[150];
         uint64_t seed = 5;
         for (size_t s = 0; s < COUNT_OF(strays) && self->rank == 1; s++) {
             uint32_t noise[64];
             for (size_t at = 0; at < COUNT_OF(noise); at++)
                 noise[at] = random_bits(&seed);
-            strays[s] = call(&venue);
+            strays[s] = call(&endpoint);
             send(strays[s], noise, s % 3 ? (size_t)random_below(&seed, sizeof noise) : 0,
                  MSG_NOSIGNAL);
             if (s % 7 == 0)
                 mw_descriptor_close(&strays[s]);
         }
         if (self->rank == 1) {
-            mw_venue guessed = venue;
+            mw_endpoint guessed = endpoint;
             guessed.secret.words[1] ^= 1;
             assert_fails(mw_group_open(&guessed, 1, 3, &patient, true, &self->group),
                          MW_ERROR_MISMATCH, "another secret");
@@ -77,8 +77,8 @@ RANKS_TEST(strays_neither_join_nor_stall, .ranks = 3, .no_group = true)
         assert_ok(mw_shmem_barrier(self->group));
 
         int fd = 0;
-        mw_patience patience = mw_patience_begin(60, (mw_cancel){0});
-        assert_ok(mw_socket_connect(&venue.address, &patience, &fd));
+        mw_deadline deadline = mw_deadline_begin(60, (mw_cancel){0});
+        assert_ok(mw_socket_connect(&endpoint.address, &deadline, &fd));
         assert_int_equal(fd, -1);
         for (size_t s = 0; s < COUNT_OF(strays) && self->rank == 1; s++)
             mw_descriptor_close(&strays[s]);
@@ -89,7 +89,7 @@ RANKS_TEST(strays_neither_join_nor_stall, .ranks = 3, .no_group = true)
 
 RANKS_TEST(an_impostor_cannot_pose_as_rank_0, .ranks = 2, .no_group = true)
 {
-    mw_venue venue = venue_of(make_id(self, "127.0.0.1"));
+    mw_endpoint endpoint = endpoint_of(make_id(self, "127.0.0.1"));
     if (self->rank == 1) {
         assert_fails(mw_shmem_open(shared_id, 1, 2, &patient, &self->group), MW_ERROR_MISMATCH,
                      "is not rank 0");
@@ -97,7 +97,7 @@ RANKS_TEST(an_impostor_cannot_pose_as_rank_0, .ranks = 2, .no_group = true)
         int listener = -1;
         int fd = -1;
         char anything[64] = {1};
-        assert_ok(mw_socket_bind(&venue.address, &listener));
+        assert_ok(mw_socket_bind(&endpoint.address, &listener));
         assert_int_equal(listen(listener, 1), 0);
         while (mw_socket_accept(listener, &fd) == MW_OK && fd < 0)
             sleep_seconds(1e-3);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "shmem/cann.h"
+#include "shmem/cann/cann.h"
 #include "shmem/layouts.h"
 
 cann_set_tls aclshmemx_set_conf_store_tls, shmem_set_conf_store_tls;

@@ -4,7 +4,7 @@
 #include "mwrun/cores.h"
 #include "support/check.h"
 
-static cpu cpus[MW_MOST_CPUS];
+static cpu cpus[MW_MAX_CPUS];
 
 static int build_machine(const int *cores, int nodes, int threads)
 {

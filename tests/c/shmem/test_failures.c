@@ -19,14 +19,14 @@ static void regroup(test_rank *self, const mw_shmem_id *id, int count)
 {
     mw_shmem_close(self->group);
     assert_ok(mw_shmem_open(id, self->rank, count, NULL, &self->group));
-    int ranks[MOST_RANKS];
+    int ranks[MAX_RANKS];
     assert_ok(mw_shmem_all_gather(self->group, ranks, &self->rank, sizeof(int)));
     assert_int_equal(ranks[count - 1], count - 1);
 }
 
 static mw_shmem_id share_id(const test_rank *self)
 {
-    mw_shmem_id ids[MOST_RANKS];
+    mw_shmem_id ids[MAX_RANKS];
     assert_ok(mw_shmem_id_create(&ids[self->rank]));
     assert_ok(mw_shmem_all_gather(self->group, ids, &ids[self->rank], sizeof *ids));
     return ids[0];

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "shmem/layouts.h"
-#include "shmem/ucx.h"
+#include "shmem/transport/ucx.h"
 
 enum {
     RANKS = 3,

@@ -1,7 +1,7 @@
 /* The library declares what it uses of UCX by itself. This compares that with UCX's headers. */
 #include <ucp/api/ucp.h>
 
-#include "shmem/ucx_abi.h"
+#include "shmem/transport/ucx_abi.h"
 #include "support/check.h"
 
 #define SAME_FIELD(ours, field, theirs, their_field)                                               \

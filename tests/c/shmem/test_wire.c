@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "shmem/layouts.h"
-#include "shmem/remote.h"
+#include "shmem/transport/remote.h"
 
 enum {
     BLOCK = 128
@@ -198,7 +198,7 @@ RANKS_TEST(puts_wait_for_a_peer_that_is_far_behind, .ranks = 2)
 RANKS_TEST(ucx_listens_on_loopback_only_and_survives_strays, .ranks = 2)
 {
     static const char noise[4096] = "GET / HTTP/1.0\r\n\r\n";
-    mw_patience patience = mw_patience_begin(60, (mw_cancel){0});
+    mw_deadline deadline = mw_deadline_begin(60, (mw_cancel){0});
     int listeners = 0;
     for (int fd = 0; fd < 256; fd++) {
         int listens = 0;
@@ -211,8 +211,8 @@ RANKS_TEST(ucx_listens_on_loopback_only_and_survives_strays, .ranks = 2)
         listeners++;
         for (size_t length = 0; length <= sizeof noise; length = 8 * length + 3) {
             int stray = -1;
-            assert_ok(mw_socket_connect(&address, &patience, &stray));
-            assert_ok(mw_socket_send(stray, noise, length, &patience));
+            assert_ok(mw_socket_connect(&address, &deadline, &stray));
+            assert_ok(mw_socket_send(stray, noise, length, &deadline));
         }
     }
     assert_true(listeners > 0);

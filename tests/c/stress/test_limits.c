@@ -15,10 +15,10 @@
 #define SPEC(type, ...) (&(type){.size = sizeof(type), __VA_ARGS__})
 
 enum {
-    MOST_WIDTH = 1 << 28,
-    MOST_EXPERTS = 1 << 18,
-    MOST_RANKS_OF_A_GROUP = 4096,
-    MOST_WORKERS = 4096
+    MAX_WIDTH = 1 << 28,
+    MAX_EXPERTS = 1 << 18,
+    MAX_RANKS_OF_A_GROUP = 4096,
+    MAX_WORKERS = 4096
 };
 
 /* The sizes of a layer, of which each row of `limits` changes one. */
@@ -65,20 +65,20 @@ typedef struct limit {
 } limit;
 
 static const limit limits[] = {
-    {plan_experts, HIDDEN, "hidden_size", MOST_WIDTH},
-    {plan_experts, INTERMEDIATE, "intermediate_size", MOST_WIDTH},
-    {plan_experts, EXPERTS, "experts", MOST_EXPERTS},
-    {plan_experts, TOP_K, "top_k", MOST_WIDTH},
+    {plan_experts, HIDDEN, "hidden_size", MAX_WIDTH},
+    {plan_experts, INTERMEDIATE, "intermediate_size", MAX_WIDTH},
+    {plan_experts, EXPERTS, "experts", MAX_EXPERTS},
+    {plan_experts, TOP_K, "top_k", MAX_WIDTH},
     {plan_experts, RANKS, "ranks", 1 << 20},
-    {plan_gate, HIDDEN, "hidden_size", MOST_WIDTH},
-    {plan_gate, EXPERTS, "experts", MOST_WIDTH},
+    {plan_gate, HIDDEN, "hidden_size", MAX_WIDTH},
+    {plan_gate, EXPERTS, "experts", MAX_WIDTH},
     {plan_gate, TOP_K, "top_k", 8},
-    {plan_block, HIDDEN, "hidden_size", MOST_WIDTH},
-    {plan_block, INTERMEDIATE, "intermediate_size", MOST_WIDTH},
-    {plan_block, EXPERTS, "experts", MOST_EXPERTS},
-    {plan_block, SHARED, "shared", MOST_WIDTH},
+    {plan_block, HIDDEN, "hidden_size", MAX_WIDTH},
+    {plan_block, INTERMEDIATE, "intermediate_size", MAX_WIDTH},
+    {plan_block, EXPERTS, "experts", MAX_EXPERTS},
+    {plan_block, SHARED, "shared", MAX_WIDTH},
     {plan_block, RANKS, "ranks", 1 << 20},
-    {plan_mhc, HIDDEN, "hidden_size", MOST_WIDTH},
+    {plan_mhc, HIDDEN, "hidden_size", MAX_WIDTH},
     {plan_mhc, STREAMS, "streams", 8},
     {plan_mhc, ROUNDS, "sinkhorn_rounds", 1 << 16},
 };
@@ -119,7 +119,7 @@ static void check_past(test_rank *self)
     mw_shmem_id id;
     mw_shmem *group = NULL;
     assert_ok(mw_shmem_id_create(&id));
-    assert_fails(mw_shmem_open(&id, 0, MOST_RANKS_OF_A_GROUP + 1, NULL, &group), MW_ERROR_ARGUMENT,
+    assert_fails(mw_shmem_open(&id, 0, MAX_RANKS_OF_A_GROUP + 1, NULL, &group), MW_ERROR_ARGUMENT,
                  "1 to 4096 ranks");
 }
 
@@ -136,7 +136,7 @@ static void check_at(test_rank *self)
     bool has_room = QUICK_OR_FULL(false, true);
     cap_address_space(has_room ? 2048 : 8);
     for (const limit *l = limits; l < limits + COUNT_OF(limits); l++) {
-        bool is_large = l->which == RANKS || l->most == MOST_EXPERTS;
+        bool is_large = l->which == RANKS || l->most == MAX_EXPERTS;
         if (has_room || !is_large)
             assert_ok(plan_with(l, l->most));
         else if (!IS_SANITIZED)
@@ -186,9 +186,9 @@ static void a_graph_past_its_limits_is_refused(void **state)
 static void mailboxes_that_do_not_fit_are_refused(void **state)
 {
     (void)state;
-    mw_shmem group = {.ranks = MOST_RANKS_OF_A_GROUP,
-                      .slot_bytes = MW_STEP_PAYLOAD_BYTES(MOST_RANKS_OF_A_GROUP),
-                      .heap = {.fd = -1, .sharers = MOST_RANKS_OF_A_GROUP}};
+    mw_shmem group = {.ranks = MAX_RANKS_OF_A_GROUP,
+                      .slot_bytes = MW_STEP_PAYLOAD_BYTES(MAX_RANKS_OF_A_GROUP),
+                      .heap = {.fd = -1, .sharers = MAX_RANKS_OF_A_GROUP}};
     if (mw_machine_free_bytes() > mw_mailbox_bytes(&group) * group.ranks) {
         print_message("machine: has memory for all mailboxes\n");
         skip();
@@ -216,7 +216,7 @@ static void check_tokens(test_rank *self)
                     strstr(mw_last_error(), "overflows 64 bits"));
     }
     inputs->tokens = 0;
-    assert_fails(mw_moe_forward(moe, inputs, SPEC(mw_launch_options, MOST_WORKERS + 1), NULL, NULL),
+    assert_fails(mw_moe_forward(moe, inputs, SPEC(mw_launch_options, MAX_WORKERS + 1), NULL, NULL),
                  MW_ERROR_ARGUMENT, "workers is 4097", "4096");
     assert_ok(mw_moe_forward(moe, inputs, NULL, NULL, NULL));
     mw_moe_destroy(moe);

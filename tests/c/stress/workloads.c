@@ -16,8 +16,8 @@ enum {
     STREAMS = 2,
     LOGITS = STREAMS * (STREAMS + 2),
     /* No parameter has more elements, and no token more inputs or results. */
-    MOST_WEIGHTS = E * 2 * I * H,
-    MOST_BY_TOKEN = 8 * H
+    MAX_WEIGHTS = E * 2 * I * H,
+    MAX_BY_TOKEN = 8 * H
 };
 
 #define SPEC(type, ...) (&(type){.size = sizeof(type), __VA_ARGS__})
@@ -61,7 +61,7 @@ static void run_experts(job *j)
              .ids_dtype = MW_INT64, .gate_up = {j->values}, .down = {j->values});
     mw_moe_gradients gradients = {sizeof gradients, MW_MOE_WANT_X | MW_MOE_WANT_DOWN,
                                   take(j, j->tokens * H)};
-    gradients.down.data = take(j, MOST_WEIGHTS);
+    gradients.down.data = take(j, MAX_WEIGHTS);
     float *y = take(j, j->tokens * H);
     mw_moe *moe = NULL;
     mw_saved *saved = NULL;
@@ -81,7 +81,7 @@ static void run_gate(job *j)
     mw_gate_routing routing = take_routing(j);
     mw_gate_gradients gradients = {sizeof gradients, MW_GATE_WANT_X | MW_GATE_WANT_WEIGHT,
                                    take(j, j->tokens * H)};
-    gradients.weight.data = take(j, MOST_WEIGHTS);
+    gradients.weight.data = take(j, MAX_WEIGHTS);
     mw_gate *gate = NULL;
     mw_image *image = NULL;
     STEP(mw_gate_plan(options, 1, &image));
@@ -105,7 +105,7 @@ static void run_block(job *j)
     mw_gate_routing routing = take_routing(j);
     mw_block_gradients gradients = {sizeof gradients, MW_BLOCK_WANT_X | MW_BLOCK_WANT_GATE_UP,
                                     take(j, j->tokens * H)};
-    gradients.gate_up.data = take(j, MOST_WEIGHTS);
+    gradients.gate_up.data = take(j, MAX_WEIGHTS);
     float *y = take(j, j->tokens * H);
     mw_block *block = NULL;
     mw_saved *saved = NULL;
@@ -129,7 +129,7 @@ static void run_mhc(job *j)
     outputs.block_input = take(j, j->tokens * H);
     outputs.saved = take(j, j->tokens * (LOGITS + 1));
     mw_mhc_gradients gradients = {sizeof gradients, take(j, j->tokens * H)};
-    gradients.phi = take(j, MOST_WEIGHTS);
+    gradients.phi = take(j, MAX_WEIGHTS);
     mw_mhc *mhc = NULL;
     STEP(mw_mhc_create(j->workspace, SPEC(mw_mhc_options, H, STREAMS), &mhc));
     STEP(mw_mhc_forward(mhc, inputs, &j->launch, &outputs));
@@ -164,14 +164,14 @@ static void run_graph(job *j)
     const mw_argument arguments[] = {
         {1, {j->values, .rows = j->tokens}}, {2, {j->values}}, {3, {take(j, j->tokens * I)}}};
     const mw_call *call = SPEC(mw_call, arguments, 3, &j->launch);
-    char *text = (char *)take(j, MOST_WEIGHTS);
+    char *text = (char *)take(j, MAX_WEIGHTS);
     mw_image *image = NULL;
     mw_program *program = NULL;
     /* On several ranks, the failure of a check would break the group. */
     j->launch.checked = !j->group;
     STEP(build_graph(mw_shmem_ranks(j->group), &image));
-    STEP(mw_image_describe(image, MW_PLAN_GRAPHVIZ, text, MOST_WEIGHTS, NULL));
-    STEP(mw_image_describe(image, MW_PLAN_TEXT, text, MOST_WEIGHTS, NULL));
+    STEP(mw_image_describe(image, MW_PLAN_GRAPHVIZ, text, MAX_WEIGHTS, NULL));
+    STEP(mw_image_describe(image, MW_PLAN_TEXT, text, MAX_WEIGHTS, NULL));
     STEP(mw_program_create(j->workspace, image, &program));
     STEP(mw_program_label(program, "label"));
     STEP(mw_program_reserve(program, call));
@@ -230,12 +230,12 @@ static void run_shmem(job *j)
 {
     /* Enough blocks for their list to grow. */
     void *blocks[20] = {0};
-    size_t bytes = MOST_WEIGHTS;
+    size_t bytes = MAX_WEIGHTS;
     mw_shmem *group = j->group;
     int ranks = mw_shmem_ranks(group);
     int next = (mw_shmem_rank(group) + 1) % ranks;
-    float *fetched = take(j, MOST_WEIGHTS);
-    float *gathered = take(j, 4 * MOST_WEIGHTS);
+    float *fetched = take(j, MAX_WEIGHTS);
+    float *gathered = take(j, 4 * MAX_WEIGHTS);
     for (size_t i = 0; i < COUNT_OF(blocks); i++)
         STEP(mw_shmem_alloc(group, bytes, 0, &blocks[i]));
     STEP(
@@ -258,8 +258,8 @@ const workload workloads[WORKLOADS] = {
 void job_prepare(job *j)
 {
     uint64_t state = 1;
-    int64_t count = j->tokens * STREAMS * H + 2 * MOST_WEIGHTS;
-    j->room = j->tokens * MOST_BY_TOKEN + 5 * MOST_WEIGHTS;
+    int64_t count = j->tokens * STREAMS * H + 2 * MAX_WEIGHTS;
+    j->room = j->tokens * MAX_BY_TOKEN + 5 * MAX_WEIGHTS;
     j->values = malloc((size_t)count * sizeof *j->values);
     j->ids = malloc((size_t)j->tokens * K * sizeof *j->ids);
     j->results = malloc((size_t)j->room * sizeof *j->results);

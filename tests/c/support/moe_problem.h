@@ -15,7 +15,7 @@ struct moe_case {
     const char *name;
     int64_t hidden, intermediate, experts, top_k;
     int ranks;
-    int64_t tokens[MOST_RANKS]; /* Of each rank. The default holds only if `ranks` is zero too. */
+    int64_t tokens[MAX_RANKS]; /* Of each rank. The default holds only if `ranks` is zero too. */
     mw_activation activation;
     bool interleaved;
     bool biased;

@@ -14,7 +14,7 @@
 #include "support/check.h"
 
 enum {
-    PATIENCE_SECONDS = 60,
+    WAIT_SECONDS = 60,
     DEADLINE_SECONDS = 300
 };
 
@@ -53,7 +53,7 @@ void sleep_seconds(double seconds)
 
 bool await_counter(const atomic_int *counter, int least)
 {
-    int64_t deadline = mw_now() + PATIENCE_SECONDS * INT64_C(1000000000);
+    int64_t deadline = mw_now() + WAIT_SECONDS * INT64_C(1000000000);
     while (atomic_load(counter) < least && mw_now() < deadline)
         sleep_seconds(2e-4);
     return atomic_load(counter) >= least;
@@ -140,11 +140,11 @@ static int reap(const test_ranks *plan, pid_t *pids)
 
 void ranks_run(test_ranks plan, void (*body)(test_rank *self))
 {
-    assert_in_range(plan.ranks, 1, MOST_RANKS);
+    assert_in_range(plan.ranks, 1, MAX_RANKS);
     board = shared_allocate(sizeof *board);
-    board->timeout = plan.timeout > 0 ? plan.timeout : PATIENCE_SECONDS;
+    board->timeout = plan.timeout > 0 ? plan.timeout : WAIT_SECONDS;
     fflush(NULL);
-    pid_t pids[MOST_RANKS] = {0};
+    pid_t pids[MAX_RANKS] = {0};
     for (int rank = 0; rank < plan.ranks; rank++) {
         pids[rank] = fork();
         assert_true(pids[rank] >= 0);

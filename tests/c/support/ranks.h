@@ -13,7 +13,7 @@
 #include "megaweave/shmem.h"
 
 enum {
-    MOST_RANKS = 16
+    MAX_RANKS = 16
 };
 
 typedef struct test_rank {

@@ -147,9 +147,9 @@ def test_finetune_trains_only_what_is_asked_and_resumes_only_the_same_run(model,
     ("data", "encoding"),
     [
         (TEXT.encode("utf-8-sig"), "utf-8"),
-        (TEXT.replace("\n", "\r\n").encode("utf-16"), "utf-8"),
-        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), "utf-8"),
-        (TEXT.encode("utf-32"), "utf-8"),
+        (TEXT.replace("\n", "\r\n").encode("utf-16"), "utf-16"),
+        (codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"), "utf-16"),
+        (TEXT.encode("utf-32"), "utf-32"),
         (TEXT.replace("\n", "\r").encode("cp1252"), "cp1252"),
     ],
     ids=["marked", "windows", "big-endian", "utf-32", "named"],
@@ -168,7 +168,8 @@ def test_finetune_keeps_all_of_the_text_as_text(model):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"loom\ncaf\xe9", "line 2 of .* is not utf-8.*--encoding"),
+        (b"loom\ncaf\xe9", "byte 0xe9 in position 8.*--encoding"),
+        ("loom".encode("utf-16"), "--encoding utf-16"),
         ("loom".encode("utf-16-le"), "NUL"),
         (b"", "too little text"),
         (b" \n\n ", "too little text"),

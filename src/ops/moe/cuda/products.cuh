@@ -69,7 +69,7 @@ MW_INLINE void multiply_rows(const mw_task *task, const mw_moe_tile &tile, int64
     mw_tiles::multiply(
         {rows_operand(task, ports.in, tile.expert_row + tile.row, 0, tile.rows, false),
          {{NULL, data, matrix->row_stride, 0, weights->dtype}, out.columns, is_across, is_aligned},
-         mw_moe_depth(&layer->shape, (mw_moe_job)layer->job)},
+         mw_moe_k_size(&layer->shape, (mw_moe_job)layer->job)},
         out);
 }
 

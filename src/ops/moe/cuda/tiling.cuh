@@ -15,11 +15,11 @@ namespace mw_moe_cuda
 constexpr int TILES_A_WORKER = 4;
 /* The most terms in all passes of a tile, if it has several. Raising it spreads the workers over
  * more experts, whose rows and weights then push each other out of the cache. */
-constexpr int MOST_TILE_TERMS = 4096;
+constexpr int MAX_TILE_TERMS = 4096;
 /* With up to so many rows, slim tiles are used if wide ones would leave half the workers idle. */
-constexpr int MOST_SLIM_ROWS = 64;
+constexpr int MAX_SLIM_ROWS = 64;
 /* Rows for each warp in a tile of element-wise work. */
-constexpr int MOST_WARP_ROWS = 8;
+constexpr int MAX_WARP_ROWS = 8;
 
 MW_INLINE bool uses_tensor_cores(const mw_task *task, mw_moe_job job)
 {
@@ -41,7 +41,7 @@ MW_INLINE mw_moe_block choose_pass(const mw_task *task, mw_moe_job job, mw_moe_b
     mw_moe_block wide = {mw_tiles::wide::ROWS, mw_tiles::wide::COLUMNS / halves};
     bool is_slim = job < MOE_JOB_W1_GRADIENT &&
                    (extent.rows <= mw_tiles::slim::ROWS ||
-                    (extent.rows <= MOST_SLIM_ROWS &&
+                    (extent.rows <= MAX_SLIM_ROWS &&
                      2 * experts * mw_moe_count_tiles(extent, wide) <= task->workers));
     return is_slim ? mw_moe_block{mw_tiles::slim::ROWS, mw_tiles::slim::COLUMNS / halves} : wide;
 }
@@ -54,13 +54,13 @@ MW_INLINE mw_moe_block cut(const mw_task *task, mw_moe_job job, mw_moe_block ext
     int64_t experts = rows ? busy_experts : shape->local_experts - busy_experts;
     int64_t wanted = mw_divide_up((int64_t)task->workers * TILES_A_WORKER, mw_max(experts, 1));
     if (job == MOE_JOB_BACK_ACTIVATION)
-        return {MW_WARPS * mw_min(mw_divide_up(rows, wanted * MW_WARPS), MOST_WARP_ROWS),
+        return {MW_WARPS * mw_min(mw_divide_up(rows, wanted * MW_WARPS), MAX_WARP_ROWS),
                 extent.columns};
     mw_moe_block pass = choose_pass(task, job, extent, experts);
-    int64_t depth = job < MOE_JOB_W1_GRADIENT ? mw_moe_depth(shape, job) : mw_max(rows, 1);
+    int64_t k_size = job < MOE_JOB_W1_GRADIENT ? mw_moe_k_size(shape, job) : mw_max(rows, 1);
     int64_t passes = mw_divide_up(extent.columns, pass.columns);
     int64_t pieces = mw_max(mw_divide_up(wanted, mw_divide_up(extent.rows, pass.rows)),
-                            mw_divide_up(passes, mw_max(MOST_TILE_TERMS / depth, 1)));
+                            mw_divide_up(passes, mw_max(MAX_TILE_TERMS / k_size, 1)));
     return {pass.rows, mw_divide_up(passes, pieces) * pass.columns};
 }
 

@@ -15,8 +15,8 @@ namespace fake
 /* The least that any device from sm_80 on offers. */
 enum {
     SHARED_BYTES_BY_DEFAULT = 48 << 10,
-    MOST_SHARED_BYTES = 99 << 10,
-    MOST_PARAMETER_BYTES = 4096
+    MAX_SHARED_BYTES = 99 << 10,
+    MAX_PARAMETER_BYTES = 4096
 };
 
 thread_local int device;
@@ -246,7 +246,7 @@ cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribu
     FAKE_ENTER(harmless);
     if (!host::kernel::find(function))
         return cudaErrorInvalidDeviceFunction;
-    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > MOST_SHARED_BYTES)
+    if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize || value > MAX_SHARED_BYTES)
         return cudaErrorInvalidValue;
     processors &own = devices[device];
     std::lock_guard held(own.lock);
@@ -267,7 +267,7 @@ cudaError_t cudaLaunchCooperativeKernel(const void *function, dim3 blocks, dim3 
     if (threads.x != host::THREADS || threads.y * threads.z * blocks.y * blocks.z != 1 || !blocks.x)
         return cudaErrorInvalidConfiguration;
     if (shared_bytes > allowed_shared_bytes(function) ||
-        code->parameter_bytes > MOST_PARAMETER_BYTES)
+        code->parameter_bytes > MAX_PARAMETER_BYTES)
         return cudaErrorInvalidValue;
     long count = processor_count();
     if (blocks.x > count)

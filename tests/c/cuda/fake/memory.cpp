@@ -21,7 +21,7 @@ constexpr size_t ALIGNMENT = 256;
 constexpr size_t DEVICE_BYTES = (size_t)8 << 30;
 
 /* Managed memory that is larger is taken to be sparse, and is zero at first. */
-constexpr size_t MOST_FILLED_BYTES = 16 << 20;
+constexpr size_t MAX_FILLED_BYTES = 16 << 20;
 
 /* It ends less than ALIGNMENT before a page that faults. Device memory is a file without a name. */
 struct allocation {
@@ -97,7 +97,7 @@ static cudaError_t map(allocation made, void **pointer)
     madvise(made.pages, made.page_bytes, MADV_DONTFORK);
     mprotect(made.pages + used, page, PROT_NONE);
     made.begin = made.pages + used - round_up(made.bytes, ALIGNMENT);
-    if (!made.is_peer && (made.type != cudaMemoryTypeManaged || used <= MOST_FILLED_BYTES))
+    if (!made.is_peer && (made.type != cudaMemoryTypeManaged || used <= MAX_FILLED_BYTES))
         wmemset((wchar_t *)made.pages, host::GARBAGE, used / sizeof(wchar_t));
     ASAN_POISON_MEMORY_REGION(made.pages, made.begin - made.pages);
     ASAN_POISON_MEMORY_REGION(made.begin + made.bytes, -made.bytes % ALIGNMENT);

@@ -11,8 +11,8 @@ namespace host
 enum {
     /* The odd part keeps the tops of the stacks in different sets of the cache. */
     STACK_BYTES = (128 << 10) + 4096 + 320,
-    MOST_COPIES = 128,
-    MOST_SHARED_BYTES = 99 << 10,
+    MAX_COPIES = 128,
+    MAX_SHARED_BYTES = 99 << 10,
     WORD_BYTES = 4,
     KNOWN_REGIONS = 256
 };
@@ -58,14 +58,14 @@ struct block {
     uint64_t gates[2];
     warp warps[WARPS];
     thread threads[THREADS];
-    copy copies[MOST_COPIES][THREADS]; /* A ring for each thread. */
+    copy copies[MAX_COPIES][THREADS]; /* A ring for each thread. */
     block *next_idle;
 
     /* For watch.cpp. The time rises at each barrier of either kind. */
     uint32_t time, ordered;
     const void *atomic_at;
     region known[KNOWN_REGIONS]; /* A cache, by page. */
-    uint32_t writes[MOST_SHARED_BYTES / WORD_BYTES], reads[MOST_SHARED_BYTES / WORD_BYTES];
+    uint32_t writes[MAX_SHARED_BYTES / WORD_BYTES], reads[MAX_SHARED_BYTES / WORD_BYTES];
 };
 
 inline bool is_within(const void *address, size_t bytes, const void *base, size_t size)

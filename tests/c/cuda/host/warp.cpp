@@ -107,9 +107,9 @@ void check_copy(const void *to, const void *from, bool exists, site where)
 void begin_copy(row *to, row data)
 {
     thread *own = current->running;
-    if (own->begun - own->landed == MOST_COPIES)
+    if (own->begun - own->landed == MAX_COPIES)
         report("it has more copies under way than the host form can hold");
-    current->copies[own->begun++ % MOST_COPIES][own->index] = {data, to, own->groups};
+    current->copies[own->begun++ % MAX_COPIES][own->index] = {data, to, own->groups};
 }
 
 void commit_copies()
@@ -124,7 +124,7 @@ row *next_copy(int pending, row *data)
         own->landed = own->begun = 0;
         return nullptr;
     }
-    const copy &oldest = current->copies[own->landed % MOST_COPIES][own->index];
+    const copy &oldest = current->copies[own->landed % MAX_COPIES][own->index];
     if (oldest.group >= own->groups - pending)
         return nullptr;
     own->landed++;
