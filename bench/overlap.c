@@ -8,7 +8,6 @@
 #include "base/clock.h"
 #include "graph/format.h"
 #include "ops/moe/arguments.h"
-#include "ops/moe/graph.h"
 #include "routing.h"
 #include "timing.h"
 
@@ -35,13 +34,14 @@ static mw_launch_options launch = {.size = sizeof launch};
 static void build(mw_workspace *workspace, const mw_moe_shape *shape, int64_t barriers,
                   contender *c)
 {
-    const mw_kernels *kernels = NULL;
     mw_graph *graph = NULL;
-    require(mw_kernels_get(&kernels));
+    mw_stage senders[MOE_SENDERS];
     require(mw_graph_create("overlap", shape->ranks, &graph));
-    c->layer.shape = *shape;
-    mw_moe_add_tensors(graph, &c->layer);
-    mw_moe_add_stages(graph, kernels, &c->layer);
+    mw_graph_set_rank(graph, shape->rank);
+    c->layer = (mw_moe_layer){*shape, .has_header = true};
+    mw_moe_add_callers(graph, &c->layer);
+    mw_moe_add_routing(graph, &c->layer, senders);
+    require(mw_moe_add_experts(graph, &c->layer, senders));
     for (mw_stage stage = 1; stage <= barriers; stage++)
         mw_graph_order(graph, stage, stage + 1);
     c->program = program_from(workspace, graph);
@@ -62,13 +62,15 @@ static uint16_t *random_values(int64_t count)
 
 static double time_once(mw_shmem *group, const mw_moe_inputs *inputs, const contender *c)
 {
-    mw_moe_arguments arguments = {0};
-    require(mw_moe_bind_inputs(&c->layer, inputs, &arguments));
-    mw_moe_bind_tokens(&c->layer, MOE_SUM, c->y, inputs->dtype, &arguments);
-    mw_call call = {.size = sizeof call,
-                    .arguments = arguments.by_port,
-                    .argument_count = sizeof arguments.by_port / sizeof *arguments.by_port,
-                    .options = &launch};
+    const mw_tensor *tensors = c->layer.tensors;
+    mw_moe_call ours = {.binder.tokens = inputs->tokens, .inputs = *inputs};
+    require(mw_moe_bind_weights(&c->layer, &ours));
+    mw_bind_tokens(&ours.binder, tensors[MOE_X], inputs->x, inputs->dtype);
+    mw_bind_tokens(&ours.binder, tensors[MOE_IDS], inputs->ids, inputs->ids_dtype);
+    mw_bind_tokens(&ours.binder, tensors[MOE_ROUTING], inputs->routing_weights, inputs->dtype);
+    mw_bind_tokens(&ours.binder, tensors[MOE_SUM], c->y, inputs->dtype);
+    mw_call call = {.options = &launch};
+    mw_call_with(&ours.binder, &call);
     require(mw_shmem_barrier(group));
     int64_t start = mw_now();
     require(mw_program_run(c->program, &call));

@@ -24,6 +24,7 @@ TABLES = {
     "gate": "block_tables",
     "block": "block_tables",
     "launch": "runtime_tables",
+    "graph": "graph_table",
     "overlap": "runtime_tables",
     "crowded": "runtime_tables",
     "profiling": "profiling_table",

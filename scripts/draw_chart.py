@@ -3,29 +3,27 @@
 Draws the README's chart from the forward table of docs/performance.md, into docs/peers.svg.
 """
 
-import math
+import io
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 SHAPES = {"granite": "Granite 3 1B", "qwen": "Qwen3-30B-A3B"}
 WEIGHTS = ("bf16", "fp32")
-# By their columns. The colours differ in lightness too, and show on both backgrounds.
+# By their columns. The colours differ in lightness too.
 PEERS = {
     "transformers": ("transformers' default", "#e69f00"),
     "loop": ("a careful PyTorch loop", "#56b4e9"),
     "ggml": ("ggml, unquantised", "#00875f"),
 }
-WIDTH, TOP, LEFT, PANEL_WIDTH, PANEL_HEIGHT, PLOT_HEIGHT = 920, 78, 20, 450, 200, 135
-STYLE = """
-text { font: 13px sans-serif; fill: #1f2328 } .paper { fill: #fff } .one { stroke: #1f2328 }
-.grid { stroke: #d8dee4 } .title { font-weight: bold } .small { font-size: 11px }
-@media (prefers-color-scheme: dark) {
-text { fill: #e6edf3 } .paper { fill: #0d1117 } .one { stroke: #e6edf3 } .grid { stroke: #30363d } }
-"""
+# Text stays text, and the same table gives the same file.
+STYLE = {"svg.fonttype": "none", "svg.hashsalt": "megaweave", "font.size": 9}
 
 # By token count, and then by peer: that peer's time over Megaweave's.
 Ratios = dict[int, dict[str, float]]
@@ -56,63 +54,34 @@ def ratios_of(rows: list[dict[str, str]], shape: str, weights: str) -> Ratios:
     return dict(sorted(found.items()))
 
 
-def text(x: float, y: float, words: str, style: str = "", anchor: str = "start") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" class="{style}" text-anchor="{anchor}">{words}</text>'
+def panel(axes: Axes, title: str, ratios: Ratios) -> None:
+    width = 0.8 / len(PEERS)
+    for slot, (peer, (name, colour)) in enumerate(PEERS.items()):
+        found = {i: peers[peer] for i, peers in enumerate(ratios.values()) if peer in peers}
+        places = [i + (slot - (len(PEERS) - 1) / 2) * width for i in found]
+        bars = axes.bar(places, list(found.values()), width, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=1, label="Megaweave")
+    axes.set_xticks(range(len(ratios)), map(str, ratios))
+    axes.set(title=title, xlabel="tokens", ymargin=0.1)
 
 
-def box(x: float, y: float, width: float, height: float, colour: str) -> str:
-    size = f'width="{width:.1f}" height="{height:.1f}"'
-    return f'<rect x="{x:.1f}" y="{y:.1f}" {size} fill="{colour}"/>'
-
-
-def rule(left: float, right: float, y: float, style: str) -> str:
-    return f'<path d="M{left:.1f} {y:.1f}H{right:.1f}" class="{style}"/>'
-
-
-def panel(x: int, y: int, title: str, ratios: Ratios, highest: int) -> Iterator[str]:
-    left, right, base = x + 28, x + PANEL_WIDTH - 24, y + 24 + PLOT_HEIGHT
-    unit = PLOT_HEIGHT / highest
-    yield text(x, y + 8, title, "title")
-    for level in range(0, highest + 1, 2 * math.ceil(highest / 10)):
-        yield rule(left, right, base - level * unit, "grid")
-        yield text(left - 5, base - level * unit + 4, f"{level}&#215;", "small", "end")
-    room = (right - left) / len(ratios)
-    width = min(30, (room - 8) / len(PEERS))
-    for place, (tokens, peers) in enumerate(ratios.items()):
-        middle = left + (place + 0.5) * room
-        yield text(middle, base + 16, "1 token" if tokens == 1 else str(tokens), "small", "middle")
-        for slot, (peer, (_, colour)) in enumerate(PEERS.items()):
-            start = middle + (slot - len(PEERS) / 2) * width
-            height = peers.get(peer, 0) * unit
-            label = f"{peers[peer]:.{int(peers[peer] < 10)}f}" if peer in peers else "&#8211;"
-            yield box(start + 1, base - height, width - 2, height, colour)
-            yield text(start + width / 2, base - max(height, unit) - 4, label, "small", "middle")
-    yield rule(left, right, base - unit, "one")
-
-
-def draw(page: str) -> Iterator[str]:
+def draw(page: str) -> str:
     rows = forward_rows(page)
-    panels = {(s, w): ratios_of(rows, s, w) for s in SHAPES for w in WEIGHTS}
-    highest = max(r for p in panels.values() for peers in p.values() for r in peers.values())
-    height = TOP + len(SHAPES) * PANEL_HEIGHT
-    size = f'width="{WIDTH}" height="{height}"'
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {WIDTH} {height}">'
-    yield f'<style>{STYLE}</style><rect class="paper" {size} rx="6"/>'
-    title = "One MoE layer, forward: each peer's time as a multiple of Megaweave's"
-    yield text(LEFT, 26, title, "title")
-    for place, (name, colour) in enumerate(PEERS.values()):
-        yield box(LEFT + 200 * place, 40, 12, 12, colour) + text(LEFT + 200 * place + 18, 51, name)
-    x = LEFT + 200 * len(PEERS)
-    yield rule(x, x + 20, 46, "one") + text(x + 26, 51, "Megaweave, at 1&#215;")
-    for place, ((shape, weights), ratios) in enumerate(panels.items()):
-        row, column = divmod(place, len(WEIGHTS))
-        x, y = LEFT + column * PANEL_WIDTH, TOP + row * PANEL_HEIGHT
-        title = f"The shape of {SHAPES[shape]}, {weights} weights"
-        yield from panel(x, y, title, ratios, math.ceil(highest))
-    yield "</svg>\n"
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((9.5, 5), layout="constrained")
+        figure.suptitle("One MoE layer, forward: each peer's time as a multiple of Megaweave's")
+        grid = figure.subplots(len(SHAPES), len(WEIGHTS), sharey=True)
+        for row, (shape, model) in zip(grid, SHAPES.items(), strict=True):
+            for axes, weights in zip(row, WEIGHTS, strict=True):
+                panel(axes, f"The shape of {model}, {weights}", ratios_of(rows, shape, weights))
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    return text.getvalue()
 
 
 if __name__ == "__main__":
     given = [Path(word) for word in sys.argv[1:]]
     source, target = [*given, *[DOCS / "performance.md", DOCS / "peers.svg"][len(given) :]]
-    target.write_text("\n".join(draw(source.read_text(encoding="utf-8"))), encoding="utf-8")
+    target.write_text(draw(source.read_text(encoding="utf-8")), encoding="utf-8")

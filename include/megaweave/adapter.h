@@ -30,11 +30,11 @@ typedef struct mw_operand {
 
     /* An adapter may change the rest. */
     mw_operand_use use;
-    const char *name; /* It must last as long as the process. */
+    const char *name; /* It must last as long as the process, or lie in `params`. */
     int64_t columns;  /* Only so many of the first columns are valid. 0: all. */
 
     /* The tensor is int64 [any, 1] and holds addresses, and the operand is the rows that they point
-     * to, which have the dtype and the columns of this other tensor. */
+     * to, which have the dtype and the columns of this other tensor, and by default its name. */
     mw_tensor points_to;
 
     /* For an output that the launch may leave without memory, being optional or saved: the dumper

@@ -33,6 +33,7 @@ typedef struct mw_block_options {
     int interleaved; /* Only the routed experts can be. */
     int shared_gate;
     const mw_gate_options *gate; /* Copied. Null: defaults. Sizes of 0 in it are the block's. */
+    int64_t wave_tokens;
 } mw_block_options;
 
 typedef struct mw_block_experts {

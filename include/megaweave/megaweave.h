@@ -20,6 +20,7 @@
 #include "megaweave/launch.h"
 #include "megaweave/mhc.h"
 #include "megaweave/moe.h"
+#include "megaweave/nodes.h"
 #include "megaweave/program.h"
 #include "megaweave/shmem.h"
 #include "megaweave/stages.h"

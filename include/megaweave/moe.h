@@ -43,16 +43,16 @@ typedef struct mw_moe_options {
     int64_t top_k;
     mw_activation activation;
     int interleaved; /* W1's outputs are g0 u0 g1 u1 ..., not all gates and then all ups. */
+    /* A forward pass that saves nothing works in waves of at most so many tokens, with a launch for
+     * each and the same bits. 0: as many as need about 360 MiB, or give each expert 128 rows. */
+    int64_t wave_tokens;
 } mw_moe_options;
 
 typedef mw_strides mw_moe_strides;
 
-/* This rank's part of a weight or a bias, which is read where it lies. */
-typedef struct mw_moe_parameter {
-    const void *data;
-    mw_dtype dtype;
-    mw_moe_strides strides;
-} mw_moe_parameter;
+/* This rank's part of a weight or a bias. In a bias's strides, `output` must be 1 and `input` is
+ * ignored. */
+typedef mw_weight mw_moe_parameter;
 
 typedef struct mw_moe_inputs {
     size_t size; /* sizeof(mw_moe_inputs) */
@@ -64,7 +64,7 @@ typedef struct mw_moe_inputs {
     mw_dtype dtype;              /* Of x, y and their gradients. The same on all ranks. */
     mw_dtype ids_dtype;          /* MW_INT32 or MW_INT64 */
     mw_dtype routing_dtype;
-    mw_layout layout;
+    mw_layout layout;              /* MW_LAYOUT_IN_OUT here overrides that of both weights. */
     mw_moe_parameter gate_up;      /* W1 */
     mw_moe_parameter down;         /* W2 */
     mw_moe_parameter gate_up_bias; /* b1 [E, 2I], or null data */

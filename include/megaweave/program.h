@@ -1,7 +1,8 @@
 /* Running an image. A program is an image made ready for one workspace, and the caller destroys it.
  *
  * Creating, running and reserving are thread-safe, and take turns with all other calls on that
- * workspace. The caller owns the arguments' memory, which is not used once a call has returned. Any
+ * workspace. The caller owns the arguments' memory, which is not used once a call has returned,
+ * unless it is bound. Any
  * threads may read a saved handle at once, until one of them releases it. */
 #ifndef MEGAWEAVE_PROGRAM_H
 #define MEGAWEAVE_PROGRAM_H
@@ -28,6 +29,8 @@ typedef struct mw_saved mw_saved;
 typedef struct mw_argument {
     mw_tensor tensor; /* An argument for none is skipped. */
     mw_view view;
+    const mw_weight *weight; /* For a weight or a gradient. If null, `view` is its one matrix. */
+    int accumulate;          /* Add to a gradient instead of overwriting it. */
 } mw_argument;
 
 typedef struct mw_call {
@@ -47,6 +50,14 @@ typedef struct mw_call {
     /* If not MW_OK, the caller found a fault and mw_last_error() describes it. Nothing runs, the
      * other ranks get that message, and this rank gets the status back. */
     mw_status refusal;
+
+    /* For a graph that treats each row of `wave_tensor` by itself. If that input has more rows than
+     * `wave_rows`, the call makes several launches, each on a run of the rows of it and of all that
+     * is `like` it. That bounds the workspace. A call that saves values, or runs on a GPU, does
+     * not.
+     */
+    mw_tensor wave_tensor;
+    int64_t wave_rows;
 } mw_call;
 
 /* Not collective. Copies the image. Its task types must be registered. */
@@ -63,6 +74,11 @@ MW_API mw_status mw_program_label(mw_program *program, const char *label);
 
 /* The program owns it. */
 MW_API const mw_image *mw_program_image(const mw_program *program);
+
+/* Not collective. Keeps these arguments for all later calls that do not give their own, so their
+ * memory must last that long. One with null data takes a binding back. A failure changes nothing.
+ */
+MW_API mw_status mw_program_bind(mw_program *program, const mw_argument *arguments, int count);
 
 /* Collective. One launch, unless the workspace has to grow first. */
 MW_API mw_status mw_program_run(mw_program *program, const mw_call *call);

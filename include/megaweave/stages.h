@@ -20,7 +20,7 @@
 extern "C" {
 #endif
 
-/* out = in W + bias */
+/* out = in W + bias: a linear node of nodes.h that keeps the cut of its input. */
 typedef struct mw_matmul_spec {
     size_t size; /* sizeof(mw_matmul_spec) */
     const char *name;
@@ -29,7 +29,7 @@ typedef struct mw_matmul_spec {
     mw_tensor bias;   /* [1, outputs], or 0 */
     mw_tensor out;
     int in_out;           /* The weight is [inputs, outputs]. */
-    int64_t tile_columns; /* 0: 256. */
+    int64_t tile_columns; /* The most in a tile. 0: the tiler decides. */
 } mw_matmul_spec;
 
 typedef enum mw_elementwise_op {

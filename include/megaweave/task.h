@@ -11,6 +11,7 @@
 #include <stdint.h>
 
 #include "megaweave/graph.h"
+#include "megaweave/weight.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -35,7 +36,14 @@ typedef struct mw_task {
     int workers;   /* That the launch asked for. */
     int rank;
     int ranks;
+    mw_region piece; /* In a stage that is `cut`: this tile's, of the group's work. */
 } mw_task;
+
+/* A group's work is a rectangle, and its tiles are smaller ones. No rows is no work. */
+typedef struct mw_cut {
+    int64_t rows, columns;
+    int64_t tile_rows, tile_columns;
+} mw_cut;
 
 typedef struct mw_task_type {
     size_t size; /* sizeof(mw_task_type) */
@@ -50,6 +58,10 @@ typedef struct mw_task_type {
 
     /* Optional, for the profiler: the floating-point operations of this tile. */
     double (*flops)(const mw_task *task);
+
+    /* For stages that are `cut`, on the CPU. `group` has no tile and no scratch, and its regions
+     * are the group's shares. Other workers wait for the result, so it must be quick. */
+    mw_cut (*cut)(const mw_task *group);
 } mw_task_type;
 
 /* Copies `type` into the process's table, for good. Registering the same again does nothing, and
@@ -60,6 +72,13 @@ MW_API mw_status mw_task_register(const mw_task_type *type);
 /* The region of the stage's access number `access`, and the same as a view. */
 MW_API mw_region mw_task_region(const mw_task *task, int access);
 MW_API mw_view mw_task_operand(const mw_task *task, int access);
+
+/* The group's matrix of that access, with its strides filled in, or null data if it is absent. A
+ * tensor that is no weight counts as one of [outputs, inputs]. */
+MW_API mw_weight mw_task_weight(const mw_task *task, int access);
+
+/* Whether the caller wants the gradient of that access added to. */
+MW_API int mw_task_accumulates(const mw_task *task, int access);
 
 /* Copies `bytes` to the place in `rank`'s copy of a symmetric tensor that `target` has in this
  * rank's. For a tensor with `expected`, it then adds `count` to this rank's signal there. A task's

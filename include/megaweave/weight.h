@@ -16,8 +16,8 @@ typedef enum mw_layout {
     MW_LAYOUT_IN_OUT = 1  /* [experts, inputs, outputs] */
 } mw_layout;
 
-/* Distances in elements; all zero for a dense tensor. In a matrix, `output` or `input` must be 1,
- * and that overrides the layout. In a bias, `output` must be 1 and `input` is ignored. */
+/* Distances in elements; all zero for a dense tensor. `output` or `input` must be 1, and that
+ * overrides the layout. */
 typedef struct mw_strides {
     int64_t expert;
     int64_t output;

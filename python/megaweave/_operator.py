@@ -39,16 +39,11 @@ def option(name: str, operator: str = "_layer") -> Any:
     return property(lambda self: getattr(getattr(self, operator).options, name))
 
 
-def c_text(text: str) -> ctypes.Array[ctypes.c_char]:
-    """Its address is valid while it lives."""
-    return ctypes.create_string_buffer(text.encode(errors="backslashreplace"))
-
-
 class Handle:
     """What mw_<kind>_create makes. Its passes take so many pointers, the handle among them."""
 
     def __init__(
-        self, kind: str, workspace: Workspace, options: bytes, forward: int, backward: int
+        self, kind: str, workspace: Workspace, options: Any, forward: int, backward: int
     ) -> None:
         create, destroy, self.forward, self.backward = (
             getattr(_loader.library(), f"mw_{kind}_{verb}")
@@ -56,7 +51,7 @@ class Handle:
         )
         self.workspace = workspace
         self.address = ctypes.c_void_p()
-        _loader.check(create(workspace.handle, options, ctypes.byref(self.address)))
+        _loader.check(create(workspace.handle, ctypes.byref(options), ctypes.byref(self.address)))
         weakref.finalize(self, destroy, self.address).atexit = False
         self.forward.argtypes = [ctypes.c_void_p] * forward
         self.backward.argtypes = [ctypes.c_void_p] * backward

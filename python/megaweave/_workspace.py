@@ -11,14 +11,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch.distributed as dist
 
-from megaweave import _cancel, _loader
+from megaweave import _abi, _cancel, _loader
 from megaweave._errors import Error
 from megaweave.shmem import Group
 
 if TYPE_CHECKING:
     AnyGroup: TypeAlias = dist.ProcessGroup | Group | None
-
-_STATS = ("launches", "growths", "private_bytes", "symmetric_bytes", "saved_bytes", "sent_bytes")
 
 
 def _close(handle: ctypes.c_void_p, own_group: Group | None, gpus: dict[int, Workspace]) -> None:
@@ -65,7 +63,7 @@ class Workspace:
 
     def check(self) -> None:
         """Waits for the launches on its GPUs, and raises the first failure among them."""
-        cancel = (ctypes.c_void_p * 2)(_cancel.HOOK)
+        cancel = ctypes.byref(_abi.Cancel(_cancel.HOOK))
         for workspace in list(self.gpus.values()):
             _loader.check(_loader.library().mw_workspace_check(workspace.handle, cancel))
 
@@ -80,16 +78,16 @@ class Workspace:
             workspace.close()
 
     def refuse(self, reason: str) -> None:
-        text = reason.encode(errors="backslashreplace")
+        text = _abi.encode(reason)
         _loader.check(_loader.library().mw_workspace_refuse(self.handle, text))
 
     def stats(self) -> dict[str, int]:
-        fields = (ctypes.c_int64 * (1 + len(_STATS)))(8 * (1 + len(_STATS)))
-        _loader.check(_loader.library().mw_workspace_query(self.handle, fields))
+        ours = _abi.WorkspaceStats()
+        _loader.check(_loader.library().mw_workspace_query(self.handle, ctypes.byref(ours)))
         others = [workspace.stats() for workspace in list(self.gpus.values())]
         return {
-            name: value + sum(other[name] for other in others)
-            for name, value in zip(_STATS, fields[1:], strict=True)
+            name: getattr(ours, name) + sum(other[name] for other in others)
+            for name, _ in ours._fields_[1:]
         }
 
 

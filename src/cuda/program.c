@@ -6,8 +6,6 @@
 #include "cuda/device.h"
 #include "runtime/headers.h"
 
-_Static_assert((int)MW_CUDA_MAX_TENSORS <= (int)MW_MAX_DEMANDS, "each may have a capacity");
-
 static int find_task(const char *name)
 {
     const mw_cuda_kernel *kernel = mw_cuda_kernel_get();

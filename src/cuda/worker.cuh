@@ -64,7 +64,7 @@ MW_INLINE void mw_poll()
     const mw_scheduler *scheduler = &mw_this_worker()->scheduler;
     mw_scheduler_update update = mw_no_update();
     for (int64_t at = mw_thread(); at < scheduler->words * 64; at += MW_THREADS)
-        if (mw_load_acquire(&scheduler->parked[at / 64]) >> at % 64 & 1)
+        if (mw_load_acquire(&scheduler->parked.words[at / 64]) >> at % 64 & 1)
             mw_scheduler_unpark(scheduler, at, &update);
     mw_act_on(&update);
 }

@@ -177,8 +177,7 @@ static void take_input(mw_collection *c, const mw_launch *launch, const mw_image
     mw_tensor number = operand->points_to ? operand->points_to : operand->tensor;
     const mw_image_tensor *tensor = &launch->image.tensors[number];
     bool is_due = tensor->bounds ? has_run && tensor->role == MW_ROLE_INPUT
-                                 : !has_run && (tensor->role == MW_ROLE_INPUT ||
-                                                tensor->role == MW_ROLE_OUTPUT);
+                                 : !has_run && mw_tensor_is_callers(tensor);
     if (is_due && is_wanted(c, access, false) && !c->is_taken[number]) {
         c->is_taken[number] = true;
         take_tensor(c, launch, stage, access, operand, (mw_piece){.stage = -1, .whole = number});

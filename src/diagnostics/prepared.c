@@ -10,7 +10,7 @@
 static mw_operand_use default_use(const mw_image_tensor *tensor, const mw_image_access *access,
                                   bool is_output)
 {
-    bool is_own = tensor->role == MW_ROLE_SCRATCH || tensor->role == MW_ROLE_SAVED;
+    bool is_own = !mw_tensor_is_callers(tensor);
     bool happens =
         is_output ? access->mode == MW_WRITE || access->mode == MW_UPDATE : mw_access_reads(access);
     /* Nothing says which rows of a scattered tensor are valid, or of one that is sized by a mark
@@ -47,6 +47,9 @@ static mw_status bind_operand(const mw_sections *image, const mw_image_stage *st
                        mw_last_error());
     operand->use = bound.use;
     operand->name = bound.name;
+    if (bound.points_to > 0 && bound.points_to < image->image->tensors.count &&
+        bound.name == image->blob + tensor->name)
+        operand->name = image->blob + image->tensors[bound.points_to].name;
     operand->columns = bound.columns;
     operand->points_to = bound.points_to;
     operand->materialize = bound.materialize;
@@ -66,7 +69,7 @@ static mw_status check_operand(const mw_program *program, const mw_operand *oper
     else if (operand->points_to < 0 || operand->points_to >= program->image->tensors.count ||
              (operand->points_to && (tensor->dtype != MW_INT64 || tensor->columns != 1)))
         fault = "addresses that it cannot hold";
-    else if (operand->materialize && (tensor->role == MW_ROLE_INPUT || !tensor->columns ||
+    else if (operand->materialize && (mw_tensor_is_read_only(tensor) || !tensor->columns ||
                                       tensor->dtype == MW_ANY_DTYPE || tensor->symmetric))
         fault = "memory, although it is no private output of a known shape";
     return fault ? mw_fail(MW_ERROR_ARGUMENT, "the adapter of stage \"%s\" gives \"%s\" %s",
@@ -111,9 +114,10 @@ static mw_status check_ports(const mw_program *program, const mw_sections *image
     for (mw_tensor number = 1; number < image->image->tensors.count; number++) {
         const mw_image_tensor *port = &image->tensors[number];
         const mw_view *view = &program->views[number];
-        if (view->data && ((port->dtype != MW_ANY_DTYPE && view->dtype != (mw_dtype)port->dtype) ||
-                           (port->columns && view->columns != port->columns) ||
-                           (port->rows && view->rows != port->rows)))
+        if (view->data && !mw_tensor_is_weight(port) &&
+            ((port->dtype != MW_ANY_DTYPE && view->dtype != (mw_dtype)port->dtype) ||
+             (port->columns && view->columns != port->columns) ||
+             (port->rows && view->rows != port->rows)))
             return mw_fail(MW_ERROR_ARGUMENT, "port \"%s\" disagrees with the launch's argument",
                            image->blob + port->name);
     }

@@ -6,16 +6,15 @@
 #include "base/sizes.h"
 #include "formats/format.h"
 
-/* One matrix as it is stored. A bias is one row. */
+/* One matrix as it is stored. */
 typedef struct stored {
     int64_t rows, columns;
 } stored;
 
 static stored stored_as(mw_layout layout, mw_weight_shape shape)
 {
-    int64_t inputs = mw_max(1, shape.inputs);
-    return layout == MW_LAYOUT_OUT_IN ? (stored){shape.outputs, inputs}
-                                      : (stored){inputs, shape.outputs};
+    return layout == MW_LAYOUT_OUT_IN ? (stored){shape.outputs, shape.inputs}
+                                      : (stored){shape.inputs, shape.outputs};
 }
 
 static int64_t extent_of(const mw_weight *weight, stored matrix)
@@ -40,21 +39,18 @@ static mw_status check_format(const mw_weight *weight, bool needs_float)
 static mw_status fill_strides(mw_weight *weight, mw_weight_shape shape)
 {
     mw_strides given = weight->strides;
-    if (!shape.inputs) {
-        weight->layout = MW_LAYOUT_IN_OUT;
-        given.input = 0;
-    }
     bool is_dense = !given.expert && !given.output && !given.input;
-    if (shape.inputs && given.output != given.input)
+    if (given.output != given.input)
         weight->layout = given.input == 1 ? MW_LAYOUT_OUT_IN : MW_LAYOUT_IN_OUT;
+    if (shape.outputs == 1 && (is_dense || given.input == 1))
+        weight->layout = MW_LAYOUT_OUT_IN;
     bool out_in = weight->layout == MW_LAYOUT_OUT_IN;
     if (given.expert < 0 || given.output < 0 || given.input < 0 ||
         (!is_dense && (out_in ? given.input : given.output) != 1))
         return mw_fail(MW_ERROR_ARGUMENT,
                        "has strides (%" PRId64 ", %" PRId64 ", %" PRId64
-                       "); none may be negative, and %s must be 1",
-                       given.expert, given.output, given.input,
-                       shape.inputs ? "one of the last two" : "that of the outputs");
+                       "); none may be negative, and one of the last two must be 1",
+                       given.expert, given.output, given.input);
     stored matrix = stored_as(weight->layout, shape);
     int64_t row = out_in ? given.output : given.input;
     if (is_dense || matrix.rows == 1)
@@ -66,7 +62,7 @@ static mw_status fill_strides(mw_weight *weight, mw_weight_shape shape)
 
 mw_status mw_weight_resolve(mw_weight *weight, mw_weight_shape shape, bool is_gradient)
 {
-    MW_TRY(check_format(weight, is_gradient || !shape.inputs));
+    MW_TRY(check_format(weight, is_gradient));
     MW_TRY(fill_strides(weight, shape));
     stored matrix = stored_as(weight->layout, shape);
     int64_t extent = extent_of(weight, matrix);

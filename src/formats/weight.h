@@ -6,7 +6,6 @@
 
 #include "megaweave/weight.h"
 
-/* A bias has no inputs. */
 typedef struct mw_weight_shape {
     int64_t experts, outputs, inputs;
 } mw_weight_shape;

@@ -1,1 +1,2 @@
-mw_layer(graph SOURCES builder.c compile.c describe.c events.c image.c add_stage.c verify_order.c verify_stages.c)
+mw_layer(graph SOURCES add_stage.c add_tensor.c builder.c compile.c describe.c events.c image.c
+                       index.c names.c planner.c verify_order.c verify_stages.c)

@@ -1,6 +1,7 @@
 /* Adding stages: the caller's, and those that communication implies. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/sizes.h"
@@ -25,10 +26,11 @@ static mw_status check_access(const mw_graph *graph, const mw_access *access)
     const mw_image_tensor *tensor = mw_builder_tensor(graph, access->tensor);
     const char *name = name_of(graph, access->tensor);
     if ((unsigned)access->mode > MW_SEND || (unsigned)access->span > MW_ALL ||
-        access->tile_columns < 0)
-        return mw_fail(MW_ERROR_ARGUMENT, "its access to \"%s\" has a bad mode, span or width",
-                       name);
-    if (access->mode != MW_READ && tensor->role == MW_ROLE_INPUT)
+        access->tile_columns < 0 || (unsigned)access->row_axis > MW_AXIS_COLUMNS ||
+        (unsigned)access->column_axis > MW_AXIS_COLUMNS)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "its access to \"%s\" has a bad mode, span, width or axis", name);
+    if (access->mode != MW_READ && mw_tensor_is_read_only(tensor))
         return mw_fail(MW_ERROR_ARGUMENT, "it writes the input \"%s\"", name);
     if (access->mode == MW_SEND && !tensor->symmetric)
         return mw_fail(MW_ERROR_ARGUMENT, "it sends to \"%s\", which is not symmetric", name);
@@ -45,6 +47,8 @@ static mw_status check_stage(const mw_graph *graph, const mw_stage_spec *spec)
         return mw_fail(MW_ERROR_ARGUMENT, "a stage needs a name and a task type");
     if (spec->groups < 0 || spec->tiles < 0 || spec->tile_column < 0 || spec->scratch_bytes < 0)
         return mw_fail(MW_ERROR_ARGUMENT, "groups, tiles and sizes cannot be negative");
+    if (spec->cut && (spec->tiles || spec->tile_table))
+        return mw_fail(MW_ERROR_ARGUMENT, "it is `cut`, and so takes no count of tiles");
     if ((unsigned)spec->task_class > MW_CLASS_COMMUNICATION)
         return mw_fail(MW_ERROR_ARGUMENT, "class %d is unknown", (int)spec->task_class);
     if (spec->access_count < 0 || (spec->access_count && !spec->accesses))
@@ -74,23 +78,13 @@ static bool have_same_rows(const mw_image_tensor *tensor, const mw_image_tensor 
     return tensor->rows != groups && tensor->factor == lead->factor;
 }
 
-/* The tensor from which this one's rows come, and by what factor. */
-static const mw_image_tensor *find_origin(const mw_graph *graph, const mw_image_tensor *tensor,
-                                          int64_t *factor)
-{
-    for (*factor = 1; tensor->like && !tensor->rows && !tensor->capacity;
-         tensor = mw_builder_tensor(graph, tensor->like))
-        *factor = mw_times(*factor, tensor->factor);
-    return tensor;
-}
-
 /* How many rows a tensor has for each of the lead's, or 0 if they do not correspond. */
-static int64_t rows_for_each(const mw_graph *graph, const mw_image_tensor *tensor,
-                             const mw_image_tensor *lead, int64_t groups)
+static int64_t rows_for_each(const mw_image_tensor *tensor, const mw_image_tensor *lead,
+                             int64_t groups)
 {
-    int64_t ours = 0;
-    int64_t theirs = 0;
-    if (find_origin(graph, tensor, &ours) != find_origin(graph, lead, &theirs))
+    int64_t ours = tensor->origin_factor;
+    int64_t theirs = lead->origin_factor;
+    if (tensor->origin != lead->origin)
         return have_same_rows(tensor, lead, groups);
     return ours % theirs || (lead->bounds && ours != theirs) ? 0 : ours / theirs;
 }
@@ -103,7 +97,7 @@ static void hand_cut_on(const mw_graph *graph, mw_tensor to, mw_tensor from, int
     if (tensor->parts || groups == 1)
         return;
     tensor->parts = groups;
-    int64_t each = rows_for_each(graph, tensor, lead, groups);
+    int64_t each = rows_for_each(tensor, lead, groups);
     if (lead->parts >= groups && !lead->scattered && each) {
         tensor->parts = lead->parts;
         tensor->grain = mw_times(lead->grain, each);
@@ -117,7 +111,9 @@ static mw_status append_access(mw_graph *graph, const mw_access *access, bool im
                               .tensor = access->tensor,
                               .mode = (int32_t)access->mode,
                               .span = (int32_t)access->span,
-                              .implied = implied};
+                              .implied = implied,
+                              .row_axis = (int32_t)access->row_axis,
+                              .column_axis = (int32_t)access->column_axis};
     return mw_array_append(&graph->accesses, &record, 1, sizeof record);
 }
 
@@ -129,6 +125,14 @@ static mw_status imply_read(mw_graph *graph, const mw_image_stage *stage, mw_ten
             return MW_OK;
     mw_access read = {.tensor = tensor, .span = MW_ALL};
     return tensor ? append_access(graph, &read, true) : MW_OK;
+}
+
+/* Nothing travels before the headers agree, and they also settle the room that is known ahead. */
+static bool needs_headers(const mw_graph *graph, const mw_access *access)
+{
+    return access->tensor &&
+           (access->mode == MW_SEND ||
+            (graph->header.ranks > 1 && mw_builder_tensor(graph, access->tensor)->across));
 }
 
 static mw_status append_accesses(mw_graph *graph, const mw_stage_spec *spec, mw_tensor lead,
@@ -149,8 +153,9 @@ static mw_status append_accesses(mw_graph *graph, const mw_stage_spec *spec, mw_
         if (access->mode == MW_SEND) {
             *traffic_of(graph, access->tensor) = MW_TRAFFIC_SENT;
             stage->signals |= !tensor->expected;
-            MW_TRY(imply_read(graph, stage, graph->headers));
         }
+        if (needs_headers(graph, access))
+            MW_TRY(imply_read(graph, stage, graph->headers));
     }
     MW_TRY(imply_read(graph, stage, stage->tile_table));
     stage->accesses = (int32_t)graph->accesses.count - stage->first_access;
@@ -181,16 +186,13 @@ static mw_status append_stage(mw_graph *graph, const mw_stage_spec *spec, mw_wai
     if (graph->stages.count >= MW_MAX_STAGES || groups > MW_MAX_RUNS - graph->runs)
         return mw_fail(MW_ERROR_ARGUMENT, "a graph has at most %d stages, and %d groups in all",
                        MW_MAX_STAGES, MW_MAX_RUNS);
-    for (int64_t i = 0; i < graph->stages.count; i++)
-        if (!strcmp(mw_builder_text(graph, ((mw_image_stage *)graph->stages.data)[i].name),
-                    spec->name))
-            return mw_fail(MW_ERROR_ARGUMENT, "another stage has that name");
     mw_image_stage stage = {
         .tile_column = spec->tile_column,
         .first_owner = spec->first_owner,
         .task_class = (int32_t)spec->task_class,
         .background = spec->background != 0,
         .own_regions = spec->own_regions != 0,
+        .is_cut = spec->cut != 0,
         .wait = (int32_t)wait,
         .first_run = (int32_t)graph->runs,
         .groups = (int32_t)groups,
@@ -199,12 +201,12 @@ static mw_status append_stage(mw_graph *graph, const mw_stage_spec *spec, mw_wai
     if (wait != MW_WAIT_ARRIVAL)
         MW_TRY(count_tiles(graph, spec, &stage.tiles));
     MW_TRY(append_accesses(graph, spec, lead, &stage));
-    if (stage.signals && stage.tile_table)
+    if (stage.signals && (stage.tile_table || stage.is_cut))
         return mw_fail(MW_ERROR_ARGUMENT,
                        "its tile counts are data, so a tensor that it sends to needs `expected`");
     /* Other ranks count on the signals of every group. */
     stage.lead = spec->groups || stage.signals || stage.tile_table ? 0 : lead;
-    MW_TRY(mw_builder_string(graph, spec->name, &stage.name));
+    MW_TRY(mw_builder_name(graph, MW_NAME_OF_STAGE, spec->name, &stage.name));
     MW_TRY(mw_builder_string(graph, spec->task, &stage.task));
     MW_TRY(mw_builder_string(graph, spec->owner, &stage.owner));
     MW_TRY(mw_builder_bytes(graph, spec->params, spec->params_bytes, &stage.params));
@@ -225,6 +227,17 @@ static mw_status check_note(const mw_graph *graph, mw_tensor note)
                        "the note \"%s\" must be scratch, of a fixed size up to %" PRId64 " bytes",
                        name_of(graph, note), most);
     return MW_OK;
+}
+
+/* Adds implied stages, whose names do not depend on the scope that happens to be open. */
+static mw_status unscoped(mw_status (*add)(mw_graph *, mw_tensor), mw_graph *graph,
+                          mw_tensor tensor)
+{
+    int64_t length = graph->names.prefix.count;
+    graph->names.prefix.count = 0;
+    mw_status status = add(graph, tensor);
+    graph->names.prefix.count = length;
+    return status;
 }
 
 /* The tensor "headers" holds nothing. It stands for the headers in dependencies. */
@@ -249,6 +262,7 @@ static mw_status add_agreement(mw_graph *graph, mw_tensor note)
     spec.name = "agree";
     spec.task = MW_TASK_AGREE;
     spec.access_count = 1;
+    graph->agreement = (int32_t)graph->stages.count;
     return append_stage(graph, &spec, MW_WAIT_HEADERS);
 }
 
@@ -256,8 +270,11 @@ static mw_status append_arrival(mw_graph *graph, mw_tensor tensor)
 {
     mw_image_tensor *record = mw_builder_tensor(graph, tensor);
     record->parts = mw_max(1, record->parts);
+    const char *whole = name_of(graph, tensor);
+    const char *slash = strrchr(whole, '/');
+    int scope = slash ? (int)(slash + 1 - whole) : 0;
     char name[MW_MESSAGE_BYTES];
-    snprintf(name, sizeof name, "await %s", name_of(graph, tensor));
+    snprintf(name, sizeof name, "%.*sawait %s", scope, whole, whole + scope);
     mw_access accesses[] = {{.tensor = tensor, .mode = MW_WRITE},
                             {.tensor = record->expected, .span = MW_ALL},
                             {.tensor = graph->headers, .span = MW_ALL}};
@@ -277,7 +294,7 @@ static mw_status add_arrival(mw_graph *graph, mw_tensor tensor)
         while (*traffic_of(graph, mw_builder_tensor(graph, first)->expected) == MW_TRAFFIC_SENT)
             first = mw_builder_tensor(graph, first)->expected;
         *traffic_of(graph, first) = MW_TRAFFIC_CLOSED;
-        MW_TRY(append_arrival(graph, first));
+        MW_TRY(unscoped(append_arrival, graph, first));
     }
     if (tensor)
         *traffic_of(graph, tensor) = MW_TRAFFIC_CLOSED;
@@ -291,10 +308,10 @@ static mw_status add_stage(mw_graph *graph, const mw_stage_spec *spec)
         const mw_access *access = &spec->accesses[i];
         if (access->span == MW_OWN)
             MW_TRY(add_arrival(graph, mw_builder_tensor(graph, access->tensor)->bounds));
+        if (needs_headers(graph, access) && !graph->headers)
+            MW_TRY(unscoped(add_agreement, graph, 0));
         if (access->mode != MW_SEND)
             MW_TRY(add_arrival(graph, access->tensor));
-        else if (access->tensor && !graph->headers)
-            MW_TRY(add_agreement(graph, 0));
     }
     MW_TRY(add_arrival(graph, spec->tile_table));
     return append_stage(graph, spec, MW_WAIT_NONE);
@@ -313,7 +330,8 @@ mw_stage mw_graph_stage(mw_graph *graph, const mw_stage_spec *given)
 
 mw_tensor mw_graph_agree(mw_graph *graph, mw_tensor note)
 {
-    if (!mw_builder_is_open(graph) || !mw_builder_keep(graph, add_agreement(graph, note), "", NULL))
+    if (!mw_builder_is_open(graph) ||
+        !mw_builder_keep(graph, unscoped(add_agreement, graph, note), "", NULL))
         return 0;
     return graph->headers;
 }
@@ -330,6 +348,29 @@ void mw_graph_order(mw_graph *graph, mw_stage before, mw_stage after)
     mw_builder_keep(graph, status, "", NULL);
 }
 
+/* A launch that lacks room starts again, so it may add to nothing of the caller's before then. */
+static mw_status hold_back_updates(mw_graph *graph)
+{
+    for (int32_t s = 0; s < graph->stages.count; s++) {
+        const mw_image_stage *stage = (const mw_image_stage *)graph->stages.data + s;
+        const mw_image_access *access =
+            (mw_image_access *)graph->accesses.data + stage->first_access;
+        for (int32_t i = 0; i < stage->accesses; i++, access++)
+            if (access->mode == MW_UPDATE &&
+                mw_tensor_is_callers(mw_builder_tensor(graph, access->tensor)))
+                MW_TRY(mw_array_append(&graph->orders, &(mw_order){graph->agreement, s}, 1,
+                                       sizeof(mw_order)));
+    }
+    return MW_OK;
+}
+
+static int compare_orders(const void *a, const void *b)
+{
+    const mw_order *left = a;
+    const mw_order *right = b;
+    return left->after != right->after ? left->after - right->after : left->before - right->before;
+}
+
 mw_status mw_builder_close(mw_graph *graph)
 {
     MW_TRY(mw_failure_raise(&graph->failure));
@@ -337,7 +378,11 @@ mw_status mw_builder_close(mw_graph *graph)
         return MW_OK;
     mw_status status = MW_OK;
     if (graph->header.ranks > 1 && !graph->headers)
-        status = add_agreement(graph, 0);
+        status = unscoped(add_agreement, graph, 0);
+    if (status == MW_OK && graph->header.ranks > 1 && graph->has_across)
+        status = hold_back_updates(graph);
+    if (graph->orders.count)
+        qsort(graph->orders.data, (size_t)graph->orders.count, sizeof(mw_order), compare_orders);
     /* What nobody reads is still awaited, or it could land in the next launch. */
     for (mw_tensor tensor = 1; tensor < graph->tensors.count && status == MW_OK; tensor++)
         status = add_arrival(graph, tensor);

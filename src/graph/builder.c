@@ -1,12 +1,10 @@
-/* The graph itself, and its tensors. */
+/* The graph itself: its life, its failure, its scopes and its blob. */
 #include "graph/builder.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/sizes.h"
-#include "base/structs.h"
+#include "base/hash.h"
 
 mw_status mw_builder_bytes(mw_graph *graph, const void *data, size_t bytes, int32_t *offset)
 {
@@ -27,11 +25,20 @@ mw_status mw_builder_string(mw_graph *graph, const char *text, int32_t *offset)
     return mw_builder_bytes(graph, text, text && *text ? strlen(text) + 1 : 0, offset);
 }
 
+mw_status mw_builder_name(mw_graph *graph, mw_name_kind kind, const char *name, int32_t *offset)
+{
+    MW_TRY(mw_names_take(&graph->names, kind, name, &name));
+    return mw_builder_string(graph, name, offset);
+}
+
 bool mw_builder_keep(mw_graph *graph, mw_status status, const char *kind, const char *name)
 {
     if (status != MW_OK && graph->failure.status == MW_OK) {
         if (name)
             mw_fail(status, "%s \"%s\": %s", kind, name, mw_last_error());
+        if (graph->names.prefix.count)
+            mw_fail(status, "in \"%.*s\": %s", (int)graph->names.prefix.count - 1,
+                    (const char *)graph->names.prefix.data, mw_last_error());
         mw_failure_keep(&graph->failure, status);
     }
     return graph->failure.status == MW_OK;
@@ -42,6 +49,12 @@ bool mw_builder_is_open(mw_graph *graph)
     if (graph && graph->closed)
         mw_builder_keep(graph, mw_fail(MW_ERROR_STATE, "the graph is already compiled"), "", NULL);
     return graph && graph->failure.status == MW_OK;
+}
+
+mw_status mw_graph_check(const mw_graph *graph)
+{
+    return graph ? mw_failure_raise(&graph->failure)
+                 : mw_fail(MW_ERROR_ARGUMENT, "the graph is null");
 }
 
 void mw_graph_refuse(mw_graph *graph, const char *message)
@@ -55,7 +68,7 @@ void mw_graph_require(mw_graph *graph, mw_status status)
         mw_builder_keep(graph, status, "", NULL);
 }
 
-static mw_status append_tensor(mw_graph *graph, const mw_image_tensor *tensor)
+mw_status mw_builder_append_tensor(mw_graph *graph, const mw_image_tensor *tensor)
 {
     MW_TRY(mw_array_append(&graph->traffic, NULL, 1, sizeof(mw_traffic)));
     return mw_array_append(&graph->tensors, tensor, 1, sizeof *tensor);
@@ -64,7 +77,7 @@ static mw_status append_tensor(mw_graph *graph, const mw_image_tensor *tensor)
 static mw_status begin(mw_graph *graph, const char *name)
 {
     MW_TRY(mw_array_append(&graph->blob, NULL, 8, 1));
-    MW_TRY(append_tensor(graph, NULL));
+    MW_TRY(mw_builder_append_tensor(graph, NULL));
     return mw_builder_string(graph, name, &graph->header.name);
 }
 
@@ -82,6 +95,7 @@ mw_status mw_graph_create(const char *name, int ranks, mw_graph **graph)
     if (!made)
         return mw_fail(MW_ERROR_MEMORY, "out of memory for a graph");
     made->header.ranks = ranks;
+    made->header.rank = ranks > 1 ? -1 : 0;
     mw_status status = begin(made, name);
     if (status == MW_OK)
         *graph = made;
@@ -98,7 +112,9 @@ void mw_graph_destroy(mw_graph *graph)
     free(graph->traffic.data);
     free(graph->stages.data);
     free(graph->accesses.data);
+    free(graph->expectations.data);
     free(graph->orders.data);
+    mw_names_release(&graph->names);
     free(graph->blob.data);
     free(graph);
 }
@@ -108,124 +124,38 @@ int mw_graph_ranks(const mw_graph *graph)
     return graph ? graph->header.ranks : 0;
 }
 
-mw_status mw_builder_check_tensor(const mw_graph *graph, mw_tensor tensor, const char *what)
+int mw_graph_rank(const mw_graph *graph)
 {
-    if (tensor < 0 || tensor >= graph->tensors.count)
-        return mw_fail(MW_ERROR_ARGUMENT, "%s is tensor %d, which does not exist", what, tensor);
-    return MW_OK;
+    return graph ? graph->header.rank : -1;
 }
 
-static mw_status check_shape(const mw_tensor_spec *spec)
-{
-    if (spec->rows < 0 || spec->columns < 0 || spec->factor < 0 || spec->grain < 0)
-        return mw_fail(MW_ERROR_ARGUMENT, "rows, columns, factor and grain cannot be negative");
-    if (spec->dtype != MW_ANY_DTYPE && !mw_dtype_size(spec->dtype))
-        return mw_fail(MW_ERROR_ARGUMENT, "dtype %d is unknown", (int)spec->dtype);
-    if (spec->role == MW_ROLE_INPUT || spec->role == MW_ROLE_OUTPUT) {
-        if (spec->capacity)
-            return mw_fail(MW_ERROR_ARGUMENT, "the caller's tensors cannot have a capacity");
-        return MW_OK;
-    }
-    if (spec->role != MW_ROLE_SCRATCH && spec->role != MW_ROLE_SAVED)
-        return mw_fail(MW_ERROR_ARGUMENT, "role %d is unknown", (int)spec->role);
-    if (!spec->columns || !(spec->rows || spec->capacity || spec->like))
-        return mw_fail(MW_ERROR_ARGUMENT, "the workspace needs its columns, and its rows, a "
-                                          "capacity or a tensor that it is like");
-    if (spec->dtype == MW_ANY_DTYPE && !spec->like)
-        return mw_fail(MW_ERROR_ARGUMENT, "it needs a dtype, or a tensor that it is like");
-    return MW_OK;
-}
-
-static mw_status check_tensor(const mw_graph *graph, const mw_tensor_spec *spec)
-{
-    if (!spec->name || !*spec->name)
-        return mw_fail(MW_ERROR_ARGUMENT, "a tensor needs a name");
-    if (graph->tensors.count >= MW_MAX_TENSORS)
-        return mw_fail(MW_ERROR_ARGUMENT, "a graph has fewer than %d tensors", MW_MAX_TENSORS);
-    for (mw_tensor other = 1; other < graph->tensors.count; other++)
-        if (strcmp(mw_builder_text(graph, mw_builder_tensor(graph, other)->name), spec->name) == 0)
-            return mw_fail(MW_ERROR_ARGUMENT, "another tensor has that name");
-    MW_TRY(check_shape(spec));
-    MW_TRY(mw_builder_check_tensor(graph, spec->like, "`like`"));
-    MW_TRY(mw_builder_check_tensor(graph, spec->bounds, "`bounds`"));
-    MW_TRY(mw_builder_check_tensor(graph, spec->expected, "`expected`"));
-    if (spec->parts < 0 || spec->parts > MW_MAX_RUNS)
-        return mw_fail(MW_ERROR_ARGUMENT, "it has %" PRId64 " parts; the limit is %d", spec->parts,
-                       MW_MAX_RUNS);
-    if ((spec->bounds || spec->scattered || spec->expected) && !spec->parts)
-        return mw_fail(MW_ERROR_ARGUMENT, "`bounds`, `scattered` and `expected` need `parts`");
-    if (spec->expected && !spec->symmetric)
-        return mw_fail(MW_ERROR_ARGUMENT, "only a symmetric tensor can have `expected`");
-    if (spec->symmetric && spec->role != MW_ROLE_SCRATCH)
-        return mw_fail(MW_ERROR_ARGUMENT, "a symmetric tensor must be scratch");
-    return MW_OK;
-}
-
-static mw_status add_tensor(mw_graph *graph, const mw_tensor_spec *spec)
-{
-    MW_TRY(check_tensor(graph, spec));
-    mw_image_tensor tensor = {
-        .rows = spec->rows,
-        .columns = spec->columns,
-        .factor = mw_max(1, spec->factor),
-        .parts = spec->parts,
-        .grain = mw_max(1, spec->grain),
-        .role = (int32_t)spec->role,
-        .dtype = (int32_t)spec->dtype,
-        .like = spec->like,
-        .bounds = spec->bounds,
-        .expected = spec->expected,
-        .scattered = spec->scattered != 0,
-        .optional = spec->optional != 0,
-        .symmetric = spec->symmetric != 0,
-    };
-    MW_TRY(mw_builder_string(graph, spec->name, &tensor.name));
-    MW_TRY(mw_builder_string(graph, spec->rows ? NULL : spec->capacity, &tensor.capacity));
-    return append_tensor(graph, &tensor);
-}
-
-mw_tensor mw_graph_tensor(mw_graph *graph, const mw_tensor_spec *given)
+void mw_graph_set_rank(mw_graph *graph, int rank)
 {
     if (!mw_builder_is_open(graph))
-        return 0;
-    mw_tensor_spec spec;
-    mw_status status = mw_struct_read("mw_tensor_spec", given, sizeof spec, &spec);
-    /* A spec from mw_graph_tensor_spec points into the blob, which is about to move. */
-    char *name = spec.name ? strdup(spec.name) : NULL;
-    char *capacity = spec.capacity ? strdup(spec.capacity) : NULL;
-    if ((spec.name && !name) || (spec.capacity && !capacity))
-        status = mw_fail(MW_ERROR_MEMORY, "out of memory for a tensor's name");
-    spec.name = name;
-    spec.capacity = capacity;
-    if (status == MW_OK)
-        status = add_tensor(graph, &spec);
-    bool added = mw_builder_keep(graph, status, "tensor", name);
-    free(name);
-    free(capacity);
-    return added ? (mw_tensor)graph->tensors.count - 1 : 0;
+        return;
+    if (rank < 0 || rank >= graph->header.ranks)
+        mw_graph_require(graph, mw_fail(MW_ERROR_ARGUMENT, "there is no rank %d among %d", rank,
+                                        graph->header.ranks));
+    else if (graph->tensors.count > 1)
+        mw_graph_refuse(graph, "a graph's rank must be set before its first tensor");
+    else
+        graph->header.rank = rank;
 }
 
-mw_status mw_graph_tensor_spec(const mw_graph *graph, mw_tensor tensor, mw_tensor_spec *spec)
+void mw_graph_enter(mw_graph *graph, const char *scope)
 {
-    if (!graph || tensor < 1 || tensor >= graph->tensors.count)
-        return mw_fail(MW_ERROR_ARGUMENT, "the graph has no tensor %d", tensor);
-    const mw_image_tensor *record = mw_builder_tensor(graph, tensor);
-    mw_tensor_spec ours = {
-        .name = mw_builder_text(graph, record->name),
-        .role = (mw_role)record->role,
-        .dtype = (mw_dtype)record->dtype,
-        .rows = record->rows,
-        .columns = record->columns,
-        .capacity = record->capacity ? mw_builder_text(graph, record->capacity) : NULL,
-        .like = record->like,
-        .factor = record->factor,
-        .parts = record->parts,
-        .grain = record->grain,
-        .bounds = record->bounds,
-        .scattered = record->scattered,
-        .optional = record->optional,
-        .symmetric = record->symmetric,
-        .expected = record->expected,
-    };
-    return mw_struct_write("mw_tensor_spec", &ours, sizeof ours, spec);
+    if (mw_builder_is_open(graph))
+        mw_graph_require(graph, mw_names_enter(&graph->names, scope));
+}
+
+void mw_graph_leave(mw_graph *graph)
+{
+    if (mw_builder_is_open(graph))
+        mw_graph_require(graph, mw_names_leave(&graph->names));
+}
+
+void mw_graph_term(mw_graph *graph, const char *text)
+{
+    if (mw_builder_is_open(graph) && text)
+        graph->terms = mw_hash(graph->terms, text, strlen(text) + 1);
 }

@@ -1,10 +1,11 @@
-/* From a graph to its image: signals, events, the queue's order, and one array of bytes. */
+/* From a graph to its image: signals, events, memory, the queue's order, and one array of bytes. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/hash.h"
 #include "base/sizes.h"
 #include "graph/events.h"
+#include "graph/planner.h"
 #include "graph/verify.h"
 
 /* How far a stage's groups trail those of the stage before, as a share of all groups. Lowering it
@@ -41,7 +42,7 @@ static void place_signals(mw_graph *graph)
 {
     mw_image *header = &graph->header;
     const char *name = mw_builder_text(graph, header->name);
-    header->protocol = mw_hash(MW_HASH_START, name, strlen(name));
+    header->protocol = mw_hash(MW_HASH_START ^ graph->terms, name, strlen(name));
     header->signals = 0;
     for (mw_tensor number = 1; number < graph->tensors.count; number++) {
         mw_image_tensor *tensor = mw_builder_tensor(graph, number);
@@ -108,6 +109,7 @@ static mw_status flatten(const mw_graph *graph, const mw_wiring *wiring, const m
         {&header.tensors, &graph->tensors, sizeof(mw_image_tensor)},
         {&header.stages, &graph->stages, sizeof(mw_image_stage)},
         {&header.accesses, &graph->accesses, sizeof(mw_image_access)},
+        {&header.expectations, &graph->expectations, sizeof(mw_image_expectation)},
         {&header.blob, &graph->blob, 1},
         {&header.runs, &wiring->runs, sizeof(mw_image_run)},
         {&header.events, &wiring->events, sizeof(mw_image_event)},
@@ -133,6 +135,18 @@ static mw_status flatten(const mw_graph *graph, const mw_wiring *wiring, const m
     return MW_OK;
 }
 
+static mw_status plan_and_verify(mw_image *image)
+{
+    mw_index index;
+    mw_status status = mw_index_build(image, &index);
+    if (status == MW_OK)
+        status = mw_plan_memory(&index, (mw_image_tensor *)index.image.tensors);
+    if (status == MW_OK)
+        status = mw_verify(&index);
+    mw_index_release(&index);
+    return status;
+}
+
 mw_status mw_graph_compile(mw_graph *graph, mw_image **image)
 {
     if (!graph || !image)
@@ -149,7 +163,7 @@ mw_status mw_graph_compile(mw_graph *graph, mw_image **image)
     if (status == MW_OK)
         status = flatten(graph, &wiring, &queue, image);
     if (status == MW_OK)
-        status = mw_image_verify(*image);
+        status = plan_and_verify(*image);
     free(wiring.runs.data);
     free(wiring.events.data);
     free(wiring.links.data);

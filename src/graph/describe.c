@@ -5,11 +5,12 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "graph/format.h"
+#include "graph/index.h"
 
 typedef struct writer {
     FILE *out;
     mw_sections image;
+    const mw_index *index;
     mw_plan_format format;
 } writer;
 
@@ -48,12 +49,15 @@ static void write_rows(const writer *w, const mw_image_tensor *tensor)
 
 static void write_tensor(const writer *w, const mw_image_tensor *tensor)
 {
-    static const char *const roles[] = {"scratch", "input", "output", "saved"};
+    static const char *const roles[] = {"scratch", "input",  "output",
+                                        "saved",   "weight", "gradient"};
     fputs("  ", w->out);
     write_name(w, tensor->name);
     fprintf(w->out, ": %s%s%s, %s [", tensor->optional ? "optional " : "",
             tensor->symmetric ? "symmetric " : "", roles[tensor->role],
             tensor->dtype == MW_ANY_DTYPE ? "any dtype" : mw_dtype_name((mw_dtype)tensor->dtype));
+    if (tensor->experts)
+        fprintf(w->out, "%" PRId64 ", ", mw_tensor_matrices(w->image.image, tensor));
     write_rows(w, tensor);
     if (tensor->columns)
         fprintf(w->out, ", %" PRId64 "]", tensor->columns);
@@ -65,6 +69,10 @@ static void write_tensor(const writer *w, const mw_image_tensor *tensor)
         fputs(" cut at ", w->out);
         write_name(w, w->image.tensors[tensor->bounds].name);
     }
+    if (tensor != &w->image.tensors[tensor->slot]) {
+        fputs(", in the memory of ", w->out);
+        write_name(w, w->image.tensors[tensor->slot].name);
+    }
     fputc('\n', w->out);
 }
 
@@ -74,6 +82,8 @@ static void write_tasks(const writer *w, const mw_image_stage *stage)
     if (stage->tile_table) {
         fputs(", tiles from ", w->out);
         write_name(w, w->image.tensors[stage->tile_table].name);
+    } else if (stage->is_cut) {
+        fputs(", cut when ready", w->out);
     } else if (stage->tiles) {
         fprintf(w->out, " of %" PRId64 " tile%s", stage->tiles, stage->tiles == 1 ? "" : "s");
     }
@@ -101,29 +111,32 @@ static void write_accesses(const writer *w, const mw_image_stage *stage, mw_acce
         fputc('\n', w->out);
 }
 
-/* The pairs of a group of `from` and a group of `to` that waits for it. */
-static int64_t count_pairs(const mw_sections *image, const mw_image_stage *from,
-                           const mw_image_stage *to)
+/* Finds the first stage after `*from` that `to` waits for. Returns the pairs of a group of each of
+ * which one waits for the other, or 0 if there is no such stage. */
+static int64_t next_source(const writer *w, int64_t to, int64_t *from)
 {
-    const mw_image_run *last = &image->runs[from->first_run + from->groups - 1];
+    const mw_index *index = w->index;
+    mw_range events = mw_index_events(index, to);
+    int64_t found = INT64_MAX;
     int64_t pairs = 0;
-    for (int32_t i = image->runs[from->first_run].first_link; i < last->first_link + last->links;
-         i++) {
-        const mw_image_event *event = &image->events[image->links[i]];
-        if (&image->stages[image->runs[event->first_run].stage] == to)
-            pairs += event->runs;
+    for (int64_t event = events.first; event < events.end; event++) {
+        for (int32_t i = index->first_source[event]; i < index->first_source[event + 1]; i++) {
+            int32_t stage = w->image.runs[index->sources[i]].stage;
+            if (stage <= *from || stage > found)
+                continue;
+            pairs = (stage == found ? pairs : 0) + w->image.events[event].runs;
+            found = stage;
+        }
     }
+    *from = found;
     return pairs;
 }
 
 static void write_dependencies(const writer *w, int64_t stage)
 {
     const mw_image_stage *to = &w->image.stages[stage];
-    for (int64_t s = 0; s < w->image.image->stages.count; s++) {
+    for (int64_t s = -1, pairs = 0; (pairs = next_source(w, stage, &s));) {
         const mw_image_stage *from = &w->image.stages[s];
-        int64_t pairs = count_pairs(&w->image, from, to);
-        if (!pairs)
-            continue;
         if (w->format == MW_PLAN_GRAPHVIZ) {
             fprintf(w->out, "  s%" PRId64 " -> s%" PRId64 " [label=\" ", s, stage);
         } else {
@@ -138,14 +151,9 @@ static void write_dependencies(const writer *w, int64_t stage)
 
 static void write_events(const writer *w, int32_t stage)
 {
-    int64_t events = 0;
-    int32_t threshold = 0;
-    for (int64_t e = 1; e < w->image.image->events.count; e++) {
-        if (w->image.runs[w->image.events[e].first_run].stage == stage) {
-            events++;
-            threshold = w->image.events[e].threshold;
-        }
-    }
+    mw_range range = mw_index_events(w->index, stage);
+    int64_t events = range.end - range.first;
+    int32_t threshold = w->image.events[range.end - 1].threshold;
     if (threshold)
         fprintf(w->out, "    waits on %" PRId64 " event%s with threshold %d%s\n", events,
                 events == 1 ? "" : "s", threshold,
@@ -186,14 +194,14 @@ static void write_text(const writer *w)
 /* A dashed arrow is what the same stage of other ranks sends to this one. */
 static void draw_transfers(const writer *w, int64_t stage)
 {
+    static const char arrow[] = "  s%" PRId64 " -> s%" PRId64 " [style=dashed];\n";
     const mw_image_stage *to = &w->image.stages[stage];
-    for (int64_t s = 0; s < stage && to->wait; s++) {
-        const mw_image_stage *from = &w->image.stages[s];
-        if (to->wait == MW_WAIT_HEADERS
-                ? s == stage - 1
-                : mw_stage_sends(&w->image, from, w->image.accesses[to->first_access].tensor))
-            fprintf(w->out, "  s%" PRId64 " -> s%" PRId64 " [style=dashed];\n", s, stage);
-    }
+    if (to->wait == MW_WAIT_HEADERS)
+        fprintf(w->out, arrow, stage - 1, stage);
+    for (int32_t use = to->first_access; to->wait == MW_WAIT_ARRIVAL && use != MW_NO_USE;
+         use = w->index->previous_use[use])
+        if (w->image.accesses[use].mode == MW_SEND)
+            fprintf(w->out, arrow, (int64_t)w->index->stage_of[use], stage);
 }
 
 static void write_graphviz(const writer *w)
@@ -216,15 +224,12 @@ static void write_graphviz(const writer *w)
     fputs("}\n", w->out);
 }
 
-mw_status mw_image_describe(const mw_image *image, mw_plan_format format, char *text, size_t room,
-                            size_t *needed)
+static mw_status describe(const mw_index *index, mw_plan_format format, char *text, size_t room,
+                          size_t *needed)
 {
-    if (!image || (room && !text) || (unsigned)format > MW_PLAN_GRAPHVIZ)
-        return mw_fail(MW_ERROR_ARGUMENT,
-                       "mw_image_describe needs an image, a known format and a place for the text");
     char *whole = NULL;
     size_t length = 0;
-    writer w = {open_memstream(&whole, &length), mw_image_sections(image), format};
+    writer w = {open_memstream(&whole, &length), index->image, index, format};
     if (!w.out)
         return mw_fail_errno("cannot describe an image");
     (format == MW_PLAN_TEXT ? write_text : write_graphviz)(&w);
@@ -236,4 +241,18 @@ mw_status mw_image_describe(const mw_image *image, mw_plan_format format, char *
         *needed = length + 1;
     free(whole);
     return failed ? mw_fail(MW_ERROR_MEMORY, "out of memory for an image's description") : MW_OK;
+}
+
+mw_status mw_image_describe(const mw_image *image, mw_plan_format format, char *text, size_t room,
+                            size_t *needed)
+{
+    if (!image || (room && !text) || (unsigned)format > MW_PLAN_GRAPHVIZ)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "mw_image_describe needs an image, a known format and a place for the text");
+    mw_index index;
+    mw_status status = mw_index_build(image, &index);
+    if (status == MW_OK)
+        status = describe(&index, format, text, room, needed);
+    mw_index_release(&index);
+    return status;
 }

@@ -21,6 +21,17 @@ typedef struct edge {
     int32_t run, event;
 } edge;
 
+/* An access in its tensor's chain, which leads backwards. Links are 1 more than an access's index.
+ */
+typedef struct use {
+    int32_t stage, previous;
+} use;
+
+/* Where a chain ends: at the latest stage of all, and at the latest that writes. */
+typedef struct last {
+    int32_t any, writing;
+} last;
+
 typedef struct deriver {
     const mw_graph *graph;
     const mw_image_stage *stages;
@@ -32,6 +43,9 @@ typedef struct deriver {
     mw_array edges;
     mw_array after; /* uint64 [stage][words]: the stages that end before any group of it begins. */
     int64_t words;
+    mw_array uses;  /* For each access, a use. */
+    mw_array lasts; /* For each tensor, its last. */
+    int64_t next_order;
 } deriver;
 
 static uint64_t *after_of(const deriver *d, int64_t stage)
@@ -45,24 +59,36 @@ static bool follows(const deriver *d, int64_t stage, int64_t other)
 }
 
 /* Looks back to the last stage that wrote the tensor. It waited for those before it. */
-static mw_status find_hazards_of(deriver *d, int32_t stage, const mw_image_access *ours)
+static mw_status find_hazards_of(deriver *d, const mw_image_access *ours)
 {
     const mw_image_tensor *tensor = mw_builder_tensor(d->graph, ours->tensor);
     bool writes = mw_access_writes(ours, tensor);
-    bool found_writer = !ours->tensor || !(writes || mw_access_reads(ours));
-    for (int32_t other = stage - 1; other >= 0 && !found_writer; other--) {
-        const mw_image_access *theirs = d->accesses + d->stages[other].first_access;
-        for (int32_t i = 0; i < d->stages[other].accesses; i++, theirs++) {
-            if (theirs->tensor != ours->tensor)
-                continue;
-            bool wrote = mw_access_writes(theirs, tensor);
-            found_writer |= wrote;
-            if (wrote || (writes && mw_access_reads(theirs)))
-                MW_TRY(mw_array_append(&d->hazards, &(hazard){other, theirs, ours}, 1,
-                                       sizeof(hazard)));
-        }
+    if (!ours->tensor || !(writes || mw_access_reads(ours)))
+        return MW_OK;
+    const last *ends = (const last *)d->lasts.data + ours->tensor;
+    const use *uses = d->uses.data;
+    int32_t writer = ends->writing ? uses[ends->writing - 1].stage : 0;
+    for (int32_t at = writes ? ends->any : ends->writing; at && uses[at - 1].stage >= writer;
+         at = uses[at - 1].previous) {
+        const mw_image_access *theirs = &d->accesses[at - 1];
+        if (mw_access_writes(theirs, tensor) || (writes && mw_access_reads(theirs)))
+            MW_TRY(mw_array_append(&d->hazards, &(hazard){uses[at - 1].stage, theirs, ours}, 1,
+                                   sizeof(hazard)));
     }
     return MW_OK;
+}
+
+static void chain_uses(deriver *d, int32_t stage)
+{
+    const mw_image_stage *record = &d->stages[stage];
+    for (int32_t i = record->first_access; i < record->first_access + record->accesses; i++) {
+        const mw_image_access *access = &d->accesses[i];
+        last *ends = (last *)d->lasts.data + access->tensor;
+        ((use *)d->uses.data)[i] = (use){stage, ends->any};
+        ends->any = i + 1;
+        if (mw_access_writes(access, mw_builder_tensor(d->graph, access->tensor)))
+            ends->writing = i + 1;
+    }
 }
 
 static bool waits_for_all(const deriver *d, int32_t stage, const hazard *h)
@@ -77,12 +103,13 @@ static mw_status find_hazards(deriver *d, int32_t stage)
 {
     d->hazards.count = 0;
     for (int32_t i = 0; i < d->stages[stage].accesses; i++)
-        MW_TRY(find_hazards_of(d, stage, d->accesses + d->stages[stage].first_access + i));
+        MW_TRY(find_hazards_of(d, d->accesses + d->stages[stage].first_access + i));
     const mw_order *orders = d->graph->orders.data;
-    for (int64_t i = 0; i < d->graph->orders.count; i++)
-        if (orders[i].after == stage)
-            MW_TRY(mw_array_append(&d->hazards, &(hazard){.stage = orders[i].before}, 1,
-                                   sizeof(hazard)));
+    for (; d->next_order < d->graph->orders.count && orders[d->next_order].after == stage;
+         d->next_order++)
+        MW_TRY(mw_array_append(&d->hazards, &(hazard){.stage = orders[d->next_order].before}, 1,
+                               sizeof(hazard)));
+    chain_uses(d, stage);
 
     hazard *hazards = d->hazards.data;
     uint64_t *after = after_of(d, stage);
@@ -188,6 +215,8 @@ static mw_status derive(deriver *d)
 {
     int64_t stages = d->graph->stages.count;
     MW_TRY(mw_array_append(&d->after, NULL, stages * d->words, sizeof(uint64_t)));
+    MW_TRY(mw_array_append(&d->uses, NULL, d->graph->accesses.count, sizeof(use)));
+    MW_TRY(mw_array_append(&d->lasts, NULL, d->graph->tensors.count, sizeof(last)));
     MW_TRY(mw_array_append(&d->wiring->runs, NULL, d->graph->runs, sizeof(mw_image_run)));
     MW_TRY(mw_array_append(&d->wiring->events, NULL, 1, sizeof(mw_image_event)));
     for (int32_t stage = 0; stage < stages; stage++) {
@@ -211,5 +240,7 @@ mw_status mw_events_derive(const mw_graph *graph, mw_wiring *wiring)
     free(d.earlier.data);
     free(d.edges.data);
     free(d.after.data);
+    free(d.uses.data);
+    free(d.lasts.data);
     return status;
 }

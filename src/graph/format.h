@@ -17,7 +17,7 @@
 #include "megaweave/graph.h"
 
 #define MW_IMAGE_MAGIC 0x474d574dU
-#define MW_IMAGE_VERSION 1
+#define MW_IMAGE_VERSION 2
 
 /* The tasks of the header exchange, which every back end provides. */
 #define MW_TASK_ANNOUNCE "mw.announce"
@@ -40,6 +40,11 @@ typedef enum mw_wait {
 
 typedef struct mw_image_tensor {
     int64_t rows, columns, factor, parts, grain;
+    int64_t experts;
+    int64_t origin_factor; /* Its rows are so many times those of `origin`, where `like` ends. */
+    int32_t origin;
+    int32_t slot; /* Scratch shares the memory of this tensor, which may be itself. */
+    int32_t across, sharded;
     int32_t name, capacity;
     int32_t role, dtype;
     int32_t like, bounds, expected;
@@ -52,7 +57,14 @@ typedef struct mw_image_access {
     int64_t tile_columns;
     int32_t tensor, mode, span;
     int32_t implied; /* The builder added it, for a table that the runtime reads. */
+    int32_t row_axis, column_axis;
 } mw_image_access;
+
+/* What only a launch's arguments can settle. See mw_graph_expect. */
+typedef struct mw_image_expectation {
+    int32_t tensor, rows_of;
+    uint32_t traits;
+} mw_image_expectation;
 
 typedef struct mw_image_stage {
     int64_t tiles, tile_column, first_owner;
@@ -63,7 +75,7 @@ typedef struct mw_image_stage {
     int32_t tile_table;
     int32_t lead;    /* The tensor whose empty parts skip a group, or 0. */
     int32_t signals; /* Each tile signals all ranks, for a send without `expected`. */
-    int32_t unused;
+    int32_t is_cut;
 } mw_image_stage;
 
 typedef struct mw_image_run {
@@ -86,11 +98,12 @@ struct mw_image {
     uint32_t magic, version;
     int64_t bytes;
     int32_t mode, name, ranks;
+    int32_t rank;    /* -1: any. */
     int32_t note;    /* The tensor that travels with the header, or 0. */
     int64_t signals; /* That each rank keeps for each other rank. */
     int64_t scratch_bytes;
     uint64_t protocol; /* A hash of what must be the same in all ranks' images. */
-    mw_image_section tensors, stages, accesses, blob;
+    mw_image_section tensors, stages, accesses, expectations, blob;
     mw_image_section runs, events;
     mw_image_section links; /* int32 events */
     mw_image_section queue; /* int32 runs: of those that are ready, workers take the first. */
@@ -118,6 +131,35 @@ mw_status mw_image_copy(const mw_image *image, mw_image **copy);
 
 bool mw_stage_sends(const mw_sections *image, const mw_image_stage *stage, mw_tensor tensor);
 
+const mw_image_expectation *mw_image_expectations(const mw_image *image);
+
+/* Checks a dtype against MW_EXPECT_ bits. The error continues a sentence about the tensor. */
+mw_status mw_expect_dtype(mw_dtype dtype, unsigned traits);
+
+MW_SHARED bool mw_tensor_is_weight(const mw_image_tensor *tensor)
+{
+    return tensor->role == MW_ROLE_WEIGHT || tensor->role == MW_ROLE_GRADIENT;
+}
+
+MW_SHARED bool mw_tensor_is_read_only(const mw_image_tensor *tensor)
+{
+    return tensor->role == MW_ROLE_INPUT || tensor->role == MW_ROLE_WEIGHT;
+}
+
+MW_SHARED bool mw_tensor_is_callers(const mw_image_tensor *tensor)
+{
+    return tensor->role != MW_ROLE_SCRATCH && tensor->role != MW_ROLE_SAVED;
+}
+
+/* How many of a weight's matrices this rank holds. */
+MW_SHARED int64_t mw_tensor_matrices(const mw_image *image, const mw_image_tensor *tensor)
+{
+    if (!tensor->sharded)
+        return tensor->experts ? tensor->experts : 1;
+    return tensor->experts * (image->rank + 1) / image->ranks -
+           tensor->experts * image->rank / image->ranks;
+}
+
 /* Half-open. */
 typedef struct mw_range {
     int64_t first, end;
@@ -126,6 +168,8 @@ typedef struct mw_range {
 /* The items of `to` that overlap `range` of `from` items, when both cover the same length. */
 MW_SHARED mw_range mw_range_scale(mw_range range, int64_t from, int64_t to)
 {
+    if (from == to)
+        return range;
     return (mw_range){range.first * to / from, (range.end * to + from - 1) / from};
 }
 

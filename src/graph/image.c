@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/sizes.h"
 #include "graph/format.h"
 
 mw_sections mw_image_sections_at(const mw_image *image, const void *copy)
@@ -22,6 +23,21 @@ mw_sections mw_image_sections_at(const mw_image *image, const void *copy)
 mw_sections mw_image_sections(const mw_image *image)
 {
     return mw_image_sections_at(image, image);
+}
+
+const mw_image_expectation *mw_image_expectations(const mw_image *image)
+{
+    return (const mw_image_expectation *)((const char *)image + image->expectations.offset);
+}
+
+mw_status mw_expect_dtype(mw_dtype dtype, unsigned traits)
+{
+    if (traits & MW_EXPECT_FLOAT && !mw_dtype_is_float(dtype))
+        return mw_fail(MW_ERROR_ARGUMENT, "is %s, and must be a float dtype", mw_dtype_name(dtype));
+    if (traits & MW_EXPECT_INDEX && dtype != MW_INT32 && dtype != MW_INT64)
+        return mw_fail(MW_ERROR_ARGUMENT, "is %s, and must be int32 or int64",
+                       mw_dtype_name(dtype));
+    return MW_OK;
 }
 
 bool mw_stage_sends(const mw_sections *image, const mw_image_stage *stage, mw_tensor tensor)

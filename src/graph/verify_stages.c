@@ -1,4 +1,5 @@
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -48,6 +49,9 @@ static bool tiles_collide(const mw_image_stage *stage, const mw_image_tensor *te
     if (stage->groups > 1 &&
         (a->span == MW_ALL || b->span == MW_ALL || stage->groups > tensor->parts))
         return true;
+    if (stage->is_cut)
+        return !(a->row_axis || a->column_axis) || a->row_axis != b->row_axis ||
+               a->column_axis != b->column_axis;
     bool several = stage->tiles > 1 || stage->tile_table;
     return several && (!a->tile_columns || a->tile_columns != b->tile_columns);
 }
@@ -74,70 +78,86 @@ static int64_t reach(const mw_image_stage *stage, const mw_image_access *access,
                      const mw_image_tensor *tensor)
 {
     int64_t all = tensor->columns ? tensor->columns : 1;
-    if (!access->tile_columns || stage->tile_table)
+    if (!access->tile_columns || stage->tile_table || stage->is_cut)
         return all;
     return mw_min(all, mw_times(stage->tiles, access->tile_columns));
 }
 
+/* The most columns of a tensor that one of the stages so far writes, and that stage. */
+typedef struct written {
+    int64_t columns;
+    const mw_image_stage *stage;
+} written;
+
 static mw_status check_written(const mw_sections *image, const mw_image_stage *stage,
-                               const mw_image_access *access)
+                               const mw_image_access *access, const written *so_far)
 {
     const mw_image_tensor *tensor = &image->tensors[access->tensor];
-    if (!mw_access_reads(access) || tensor->role == MW_ROLE_INPUT ||
-        (tensor->role == MW_ROLE_OUTPUT && access->mode == MW_UPDATE))
+    if (!mw_access_reads(access) || mw_tensor_is_read_only(tensor) ||
+        (mw_tensor_is_callers(tensor) && access->mode == MW_UPDATE) ||
+        so_far->columns >= reach(stage, access, tensor))
         return MW_OK;
-    const mw_image_stage *partial = NULL;
-    for (const mw_image_stage *earlier = image->stages; earlier < stage; earlier++) {
-        const mw_image_access *theirs = image->accesses + earlier->first_access;
-        for (int32_t i = 0; i < earlier->accesses; i++, theirs++) {
-            if (theirs->tensor != access->tensor || !mw_access_writes(theirs, tensor))
-                continue;
-            if (reach(earlier, theirs, tensor) >= reach(stage, access, tensor))
-                return MW_OK;
-            partial = earlier;
-        }
-    }
-    if (partial)
+    if (so_far->stage)
         return mw_fail(MW_ERROR_ARGUMENT,
                        "reads columns of \"%s\" that stage \"%s\" does not write",
-                       tensor_name(image, access->tensor), image->blob + partial->name);
+                       tensor_name(image, access->tensor), image->blob + so_far->stage->name);
     return mw_fail(MW_ERROR_ARGUMENT, "reads \"%s\", and no write precedes that",
                    tensor_name(image, access->tensor));
 }
 
-static mw_status check_stage(const mw_sections *image, const mw_image_stage *stage)
+static mw_status check_stage(const mw_sections *image, const mw_image_stage *stage, written *all)
 {
     MW_TRY(check_table(image, stage->tile_table, "tile counts", stage->groups,
                        mw_plus(stage->tile_column, 1)));
-    const mw_image_access *access = image->accesses + stage->first_access;
-    for (int32_t i = 0; i < stage->accesses; i++, access++) {
+    const mw_image_access *first = image->accesses + stage->first_access;
+    for (const mw_image_access *access = first; access < first + stage->accesses; access++) {
         if (!access->tensor)
             continue;
         MW_TRY(check_extent(image, stage, access));
         MW_TRY(check_collisions(image, stage, access));
-        MW_TRY(check_written(image, stage, access));
+        MW_TRY(check_written(image, stage, access, &all[access->tensor]));
+    }
+    for (const mw_image_access *access = first; access < first + stage->accesses; access++) {
+        const mw_image_tensor *tensor = &image->tensors[access->tensor];
+        int64_t columns = reach(stage, access, tensor);
+        if (mw_access_writes(access, tensor) && columns > all[access->tensor].columns)
+            all[access->tensor] = (written){columns, stage};
     }
     return MW_OK;
 }
 
-mw_status mw_verify_stages(const mw_sections *image)
+mw_status mw_verify_stages(const mw_index *index)
 {
-    for (int64_t s = 0; s < image->image->stages.count; s++) {
-        mw_status status = check_stage(image, &image->stages[s]);
+    const mw_sections *image = &index->image;
+    mw_array all = {0};
+    mw_status status = mw_array_append(&all, NULL, image->image->tensors.count, sizeof(written));
+    for (int64_t s = 0; s < image->image->stages.count && status == MW_OK; s++) {
+        status = check_stage(image, &image->stages[s], all.data);
         if (status != MW_OK)
-            return mw_fail(status, "stage \"%s\" %s", image->blob + image->stages[s].name,
-                           mw_last_error());
+            mw_fail(status, "stage \"%s\" %s", image->blob + image->stages[s].name,
+                    mw_last_error());
     }
-    return MW_OK;
+    free(all.data);
+    return status;
+}
+
+mw_status mw_verify(const mw_index *index)
+{
+    mw_status status = mw_verify_stages(index);
+    if (status == MW_OK)
+        status = mw_verify_order(index);
+    if (status != MW_OK)
+        mw_fail(status, "graph \"%s\": %s", index->image.blob + index->image.image->name,
+                mw_last_error());
+    return status;
 }
 
 mw_status mw_image_verify(const mw_image *image)
 {
-    mw_sections sections = mw_image_sections(image);
-    mw_status status = mw_verify_stages(&sections);
+    mw_index index;
+    mw_status status = mw_index_build(image, &index);
     if (status == MW_OK)
-        status = mw_verify_order(&sections);
-    if (status != MW_OK)
-        mw_fail(status, "graph \"%s\": %s", sections.blob + image->name, mw_last_error());
+        status = mw_verify(&index);
+    mw_index_release(&index);
     return status;
 }

@@ -22,11 +22,4 @@ mw_status mw_binding_shape(mw_launch *launch, const mw_call *call, bool reservin
 mw_status mw_binding_place(mw_launch *launch, const mw_call *call, const mw_needs *needs,
                            mw_saved **saved);
 
-/* A device cannot stop to grow, so it has room for the worst case. This gives, for each tensor with
- * a capacity, the rows that it would have without one, and returns how many there are. */
-int mw_binding_demands(const mw_launch *launch, int64_t *demands);
-
-/* Whether those tensors have the rows of all ranks' demands. If not, it raises their marks. */
-bool mw_binding_has_room(const mw_launch *launch, const int64_t *totals);
-
 #endif

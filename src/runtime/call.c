@@ -152,7 +152,8 @@ static mw_status try_launch(attempt *a)
     if (status != MW_OK)
         return refuse(launch, status);
     /* On the CPU, the launch's own tasks exchange the headers. */
-    if (a->reserving || launch->workspace->device >= 0)
+    if (a->reserving || launch->workspace->device >= 0 ||
+        (!launch->workspace->group && a->program->demand_count))
         MW_TRY(mw_headers_exchange(launch));
     return a->reserving || launch->outcome == MW_LACKS_ROOM ? MW_OK : execute(a->program, launch);
 }
@@ -164,7 +165,7 @@ static void keep_reservation(attempt *a)
     mw_mark *marks = all->data;
     for (int64_t i = 0; i < all->count; i++) {
         marks[i].settled = marks[i].rows;
-        marks[i].rows = marks[i].demand.reserved;
+        marks[i].rows = mw_max(marks[i].demand.reserved, marks[i].asked);
     }
     if (mw_binding_shape(&a->launch, a->call, true, &a->needs) == MW_OK)
         mw_shrink_spare(&a->launch, &a->needs, a->saved);
@@ -174,7 +175,8 @@ static void keep_reservation(attempt *a)
     }
 }
 
-static mw_status call_locked(mw_program *program, const mw_call *call, bool reserving)
+/* Runs the wave that begins at row `*first`, and sets that to the next one's, or to -1. */
+static mw_status run_wave(mw_program *program, const mw_call *call, bool reserving, int64_t *first)
 {
     mw_workspace *workspace = program->workspace;
     const mw_sections *image = &program->sections;
@@ -183,6 +185,8 @@ static mw_status call_locked(mw_program *program, const mw_call *call, bool rese
                                 .image = *image,
                                 .tables = program->views,
                                 .workspace = workspace,
+                                .first_wave_row = *first,
+                                .has_waves = call->wave_tensor != 0,
                                 .call = reserving ? "reserve" : image->blob + image->image->name,
                                 .terms = call->terms ? call->terms : ""},
                      .program = program,
@@ -208,6 +212,8 @@ static mw_status call_locked(mw_program *program, const mw_call *call, bool rese
             a.saved->tag = call->saved_tag;
             *call->saved = a.saved;
         }
+        bool goes_on = !reserving && (a.launch.has_more || a.launch.anyone_has_more);
+        *first = goes_on ? *first + a.launch.wave_rows : -1;
         return MW_OK;
     }
 }
@@ -224,10 +230,13 @@ static mw_status call_program(mw_program *program, const mw_call *given, bool re
         *call.saved = NULL;
     mw_workspace *workspace = program->workspace;
     MW_TRY(mw_workspace_lock(workspace));
-    status = call_locked(program, &call, reserving);
-    mw_mark *marks = workspace->marks.data;
-    for (int64_t i = 0; i < workspace->marks.count; i++)
-        marks[i].rows = marks[i].settled = status == MW_OK ? marks[i].rows : marks[i].settled;
+    status = MW_OK;
+    for (int64_t first = 0; first >= 0 && status == MW_OK; call.saved = NULL) {
+        status = run_wave(program, &call, reserving, &first);
+        mw_mark *marks = workspace->marks.data;
+        for (int64_t i = 0; i < workspace->marks.count; i++)
+            marks[i].rows = marks[i].settled = status == MW_OK ? marks[i].rows : marks[i].settled;
+    }
     mw_workspace_unlock(workspace);
     return status;
 }

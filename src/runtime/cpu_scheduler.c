@@ -6,6 +6,17 @@
 #include "runtime/hook.h"
 #include "runtime/scheduler.h"
 
+enum {
+    /* A longer bitmap gets a flag for each of its lines. */
+    MAX_PLAIN_WORDS = 16
+};
+
+static int64_t flag_bytes(const mw_image *image)
+{
+    int64_t words = mw_divide_up(image->runs.count, 64);
+    return words > MAX_PLAIN_WORDS ? mw_round_up(mw_divide_up(words, 64), MW_CACHE_LINE) : 0;
+}
+
 static int64_t bitmap_bytes(const mw_image *image)
 {
     return mw_round_up(mw_divide_up(image->runs.count, 64) * 8, MW_CACHE_LINE);
@@ -18,7 +29,8 @@ static int64_t cleared_bytes(const mw_image *image)
 
 int64_t mw_scheduler_bytes(const mw_image *image)
 {
-    return 2 * mw_max(cleared_bytes(image), image->runs.count * (int64_t)sizeof(mw_run_state));
+    return 2 * mw_max(cleared_bytes(image) + 2 * flag_bytes(image),
+                      image->runs.count * (int64_t)sizeof(mw_run_state));
 }
 
 int64_t mw_scheduler_place(mw_scheduler *scheduler, const mw_image *image, void *memory,
@@ -27,8 +39,8 @@ int64_t mw_scheduler_place(mw_scheduler *scheduler, const mw_image *image, void 
     char *bits = (char *)memory + MW_CACHE_LINE;
     scheduler->words = mw_divide_up(image->runs.count, 64);
     scheduler->waits = memory;
-    scheduler->ready = (uint64_t *)bits;
-    scheduler->parked = (uint64_t *)(bits + bitmap_bytes(image));
+    scheduler->ready.words = (uint64_t *)bits;
+    scheduler->parked.words = (uint64_t *)(bits + bitmap_bytes(image));
     scheduler->events = (mw_event_state *)(bits + 2 * bitmap_bytes(image));
     scheduler->runs = (mw_run_state *)((char *)memory + bytes / 2 / MW_CACHE_LINE * MW_CACHE_LINE);
     return cleared_bytes(image);
@@ -43,8 +55,51 @@ mw_status mw_cpu_scheduler_reserve(mw_launch *launch)
     if (workspace->schedule_is_dirty)
         memset(pages->data, 0, (size_t)pages->bytes / 2);
     workspace->schedule_is_dirty = false;
-    mw_scheduler_place(&launch->scheduler, launch->image.image, pages->data, pages->bytes);
+    const mw_image *image = launch->image.image;
+    char *flags = (char *)pages->data +
+                  mw_scheduler_place(&launch->scheduler, image, pages->data, pages->bytes);
+    if (flag_bytes(image)) {
+        launch->scheduler.ready.lines = (uint64_t *)flags;
+        launch->scheduler.parked.lines = (uint64_t *)(flags + flag_bytes(image));
+    }
     return MW_OK;
+}
+
+void mw_cpu_scheduler_stop(const mw_launch *launch)
+{
+    if (launch->scheduler.ready.lines)
+        memset(launch->scheduler.ready.lines, 0, 2 * (size_t)flag_bytes(launch->image.image));
+}
+
+int64_t mw_cpu_scheduler_cut(const mw_scheduler *scheduler, int32_t run)
+{
+    mw_launch *launch = (mw_launch *)((char *)scheduler - offsetof(mw_launch, scheduler));
+    const mw_image_stage *stage = mw_scheduler_stage(scheduler, run);
+    const mw_worker group = {.task = {.views = scheduler->views,
+                                      .params = scheduler->image.blob + stage->params,
+                                      .group = run - stage->first_run,
+                                      .workers = launch->options.workers,
+                                      .rank = scheduler->rank,
+                                      .ranks = scheduler->ranks},
+                             .launch = launch,
+                             .stage = stage};
+    mw_cut cut = launch->program->types[stage - scheduler->image.stages]->cut(&group.task);
+    if (!cut.rows || !cut.columns)
+        return 0;
+    if (mw_min(mw_min(cut.rows, cut.columns), mw_min(cut.tile_rows, cut.tile_columns)) < 1)
+        return -1;
+    scheduler->runs[run].cut = cut;
+    return mw_times(mw_divide_up(cut.rows, cut.tile_rows),
+                    mw_divide_up(cut.columns, cut.tile_columns));
+}
+
+static mw_region piece_of(const mw_cut *cut, int64_t tile)
+{
+    int64_t across = mw_divide_up(cut->columns, cut->tile_columns);
+    int64_t row = tile / across * cut->tile_rows;
+    int64_t column = tile % across * cut->tile_columns;
+    return (mw_region){row, mw_min(cut->tile_rows, cut->rows - row), column,
+                       mw_min(cut->tile_columns, cut->columns - column)};
 }
 
 static void act_on(mw_launch *launch, mw_scheduler_update *update)
@@ -109,6 +164,8 @@ bool mw_cpu_scheduler_claim(mw_worker *worker)
     worker->task.group = claim.run - worker->stage->first_run;
     worker->task.tile = claim.tile;
     worker->task.tiles = claim.tiles;
+    if (worker->stage->is_cut)
+        worker->task.piece = piece_of(&scheduler->runs[claim.run].cut, claim.tile);
     return true;
 }
 

@@ -11,6 +11,9 @@ mw_status mw_cpu_scheduler_reserve(mw_launch *launch);
 /* Makes ready what waits for nothing. */
 void mw_cpu_scheduler_start(mw_launch *launch);
 
+/* Leaves the counters fit for the next launch, once the workers have left. */
+void mw_cpu_scheduler_stop(const mw_launch *launch);
+
 /* Takes a tile of the first ready run, and describes it in the worker's task. */
 bool mw_cpu_scheduler_claim(mw_worker *worker);
 

@@ -5,17 +5,17 @@
 
 #include "base/clock.h"
 #include "base/hash.h"
-#include "runtime/binding.h"
+#include "runtime/capacity.h"
 #include "runtime/hook.h"
 #include "runtime/watch.h"
 
-/* The terms follow, and then the note. */
+/* The terms follow, then the demands, and then the note. */
 typedef struct header {
     uint64_t protocol;
     uint64_t layout;
     uint64_t tag;
-    int32_t note_offset;
-    int32_t is_on_device;
+    int16_t demands_offset, note_offset;
+    bool is_on_device, has_more;
     char terms[];
 } header;
 
@@ -36,12 +36,16 @@ static mw_status post(mw_launch *launch, const mw_view *note)
     header *ours = workspace->header;
     size_t terms_bytes = strlen(launch->terms) + 1;
     size_t note_bytes = (size_t)(note->rows * note->columns) * mw_dtype_size(note->dtype);
-    *ours = (header){.protocol = launch->image.image->protocol,
+    int64_t demands = mw_round_up((int64_t)(sizeof *ours + terms_bytes), 8);
+    *ours = (header){.protocol = launch->image.image->protocol + launch->has_waves,
                      .layout = launch->layout,
                      .tag = workspace->tag,
-                     .note_offset = (int32_t)mw_round_up((int64_t)(sizeof *ours + terms_bytes), 8),
-                     .is_on_device = workspace->device >= 0};
-    strncpy(ours->terms, launch->terms, (size_t)ours->note_offset - sizeof *ours);
+                     .demands_offset = (int16_t)demands,
+                     .note_offset = (int16_t)(demands + 8L * launch->program->demand_count),
+                     .is_on_device = workspace->device >= 0,
+                     .has_more = launch->has_more};
+    strncpy(ours->terms, launch->terms, (size_t)demands - offsetof(header, terms));
+    mw_capacity_tell(launch, (int64_t *)((char *)ours + demands));
     if (note_bytes)
         memcpy((char *)ours + ours->note_offset, note->data, note_bytes);
     launch->announced = true;
@@ -83,10 +87,11 @@ static mw_status compare(const mw_workspace *workspace)
                            ours->is_on_device ? rank : workspace->rank);
         MW_TRY(compare_terms(ours->terms, workspace->rank, theirs->terms, rank));
         if (theirs->protocol != ours->protocol)
-            return mw_fail(MW_ERROR_MISMATCH,
-                           "the graph of rank %d sends other tensors, or in other tiles, than that "
-                           "of rank %d, so their thresholds cannot be reached",
-                           rank, workspace->rank);
+            return mw_fail(
+                MW_ERROR_MISMATCH,
+                "the graph of rank %d has other nodes than that of rank %d, or sends other "
+                "tensors or in other tiles, so their thresholds cannot be reached",
+                rank, workspace->rank);
         if (theirs->layout != ours->layout)
             return mw_fail(
                 MW_ERROR_MISMATCH,
@@ -95,6 +100,22 @@ static mw_status compare(const mw_workspace *workspace)
                 rank, workspace->rank);
     }
     return MW_OK;
+}
+
+/* Takes in what headers that agree tell. Returns whether the launch has room. */
+static bool add_up(mw_launch *launch)
+{
+    const mw_program *program = launch->program;
+    int64_t totals[MW_MAX_DEMANDS] = {0};
+    for (int rank = 0; rank < launch->workspace->ranks; rank++) {
+        const header *theirs = header_of(launch->workspace, rank);
+        const int64_t *rows = (const int64_t *)((const char *)theirs + theirs->demands_offset);
+        launch->anyone_has_more |= theirs->has_more;
+        for (int i = 0; i < program->demand_count; i++)
+            totals[i] = program->demands[i].across == MW_ACROSS_SUM ? mw_plus(totals[i], rows[i])
+                                                                    : mw_max(totals[i], rows[i]);
+    }
+    return mw_capacity_fits(launch, totals);
 }
 
 /* No rank signals before it has this header, so now is the time to clear the signals. */
@@ -117,6 +138,8 @@ static mw_status agree(const mw_task *task)
     mw_status status = compare(worker->launch->workspace);
     if (status != MW_OK)
         worker->verdict = MW_FAILED_TOGETHER;
+    else if (!add_up(worker->launch))
+        worker->verdict = MW_LACKS_ROOM;
     return status;
 }
 
@@ -193,17 +216,12 @@ static mw_status await_headers(const mw_workspace *workspace, const mw_step *ste
 mw_status mw_headers_exchange(mw_launch *launch)
 {
     const mw_workspace *workspace = launch->workspace;
-    int64_t demands[MW_MAX_DEMANDS];
-    int count = workspace->device >= 0 ? mw_binding_demands(launch, demands) : 0;
+    MW_TRY(post(launch, &(mw_view){0}));
     if (workspace->group) {
-        MW_TRY(post(launch, &(mw_view){demands, MW_INT64, .rows = 1, .columns = count}));
         MW_TRY(await_headers(workspace, &launch->step, &launch->options.cancel));
         MW_TRY(compare(workspace));
     }
-    for (int rank = 0; rank < workspace->ranks; rank++)
-        for (int i = 0; i < count && rank != workspace->rank; i++)
-            demands[i] = mw_plus(demands[i], ((const int64_t *)note_of(workspace, rank))[i]);
-    if (count && !mw_binding_has_room(launch, demands))
+    if (!add_up(launch))
         launch->outcome = MW_LACKS_ROOM;
     return MW_OK;
 }

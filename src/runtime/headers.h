@@ -8,16 +8,14 @@
 #define MW_REFUSED_CALL "launch"
 
 enum {
-    MW_MAX_TERMS_BYTES = 600,
-    /* The tensors with a capacity that a device's program may have. They fit beside the terms. */
-    MW_MAX_DEMANDS = 52
+    MW_MAX_TERMS_BYTES = 600
 };
 
 /* The runtime's own task type of that name, or null. */
 const mw_task_type *mw_headers_task(const char *name);
 
-/* Exchanges and compares the headers of `launch` without running it. On a device, the outcome is
- * then MW_LACKS_ROOM, on all ranks alike, unless there is room for the worst case. */
+/* Exchanges and compares the headers of `launch` without running it. The outcome is then
+ * MW_LACKS_ROOM, on all ranks alike, unless there is room for the program's demands. */
 mw_status mw_headers_exchange(mw_launch *launch);
 
 /* For a launch that has just ended: a number that it has on all its ranks, and that no other launch

@@ -7,6 +7,17 @@
 #include "runtime/workspace.h"
 #include "shmem/step.h"
 
+enum {
+    /* Capacities of one program whose room is known ahead. They fit into a header. */
+    MW_MAX_DEMANDS = 16
+};
+
+/* A mark that is raised to the sum or the largest of what the ranks' headers tell. */
+typedef struct mw_demanded {
+    int32_t mark;
+    mw_across across;
+} mw_demanded;
+
 struct mw_program {
     mw_workspace *workspace;
     mw_image *image;
@@ -15,8 +26,11 @@ struct mw_program {
     const mw_task_type **types; /* For each stage. */
     int32_t *marks;             /* For each tensor with a capacity: its mark in the workspace. */
     mw_view *views;             /* For each tensor, in the current launch. */
-    char *label;                /* Or null. */
-    struct mw_loaded *loaded;   /* What a device keeps of it, or null. */
+    struct mw_port *ports;      /* For each tensor. */
+    mw_demanded demands[MW_MAX_DEMANDS];
+    int demand_count;
+    char *label;              /* Or null. */
+    struct mw_loaded *loaded; /* What a device keeps of it, or null. */
 
     /* What the diagnostics have built for it, under the workspace's lock. Null until a tool asks.
      */
@@ -42,6 +56,12 @@ typedef struct mw_launch {
     uint64_t layout; /* A hash of the symmetric tensors' shapes, and of the capacities. */
     mw_step step;
     bool announced;
+
+    int64_t first_wave_row; /* Of the call's `wave_tensor`. */
+    int64_t wave_rows;
+    bool has_waves; /* The call has a `wave_tensor`, as it must on all ranks or none. */
+    bool has_more;  /* This rank has rows left for another wave. */
+    bool anyone_has_more;
     uint64_t *signals; /* [ranks][signal_stride] */
     int64_t signal_stride;
 
@@ -70,6 +90,12 @@ typedef struct mw_worker {
 static inline mw_worker *mw_worker_of(const mw_task *task)
 {
     return (mw_worker *)task;
+}
+
+/* Of a tensor with a capacity. */
+static inline mw_mark *mw_mark_of(const mw_launch *launch, mw_tensor tensor)
+{
+    return (mw_mark *)launch->workspace->marks.data + launch->program->marks[tensor];
 }
 
 /* Ends the launch, unless it has ended. A `status` other than MW_OK is kept, with its message. */

@@ -2,6 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/arguments.h"
+#include "runtime/capacity.h"
 #include "runtime/headers.h"
 #include "runtime/registry.h"
 #include "runtime/saved.h"
@@ -17,10 +19,10 @@ static mw_status find_types(mw_program *program)
             continue;
         const mw_task_type *type = mw_headers_task(name);
         program->types[s] = type = type ? type : mw_registry_find(name);
-        if (!type || (stage->own_regions && !type->region))
+        if (!type || (stage->own_regions && !type->region) || (stage->is_cut && !type->cut))
             return mw_fail(MW_ERROR_ARGUMENT, "stage \"%s\" needs task type \"%s\", which %s",
                            image->blob + stage->name, name,
-                           type ? "has no `region`" : "is not registered");
+                           type ? "has no `region`, or no `cut`" : "is not registered");
     }
     return MW_OK;
 }
@@ -31,10 +33,15 @@ static mw_status join_workspace(mw_program *program)
     mw_workspace *workspace = program->workspace;
     MW_TRY(mw_workspace_lock(workspace));
     mw_status status = workspace->backend->load ? workspace->backend->load(program) : MW_OK;
-    for (int64_t t = 1; t < image->image->tensors.count && status == MW_OK; t++)
-        if (image->tensors[t].capacity)
-            status = mw_workspace_mark(workspace, image->blob + image->tensors[t].capacity,
-                                       &program->marks[t]);
+    for (mw_tensor t = 1; t < image->image->tensors.count && status == MW_OK; t++) {
+        program->ports[t].bound.view.dtype = MW_ANY_DTYPE;
+        if (!image->tensors[t].capacity)
+            continue;
+        status = mw_workspace_mark(workspace, image->blob + image->tensors[t].capacity,
+                                   &program->marks[t]);
+        if (status == MW_OK)
+            status = mw_capacity_demand(program, t);
+    }
     mw_workspace_unlock(workspace);
     return status;
 }
@@ -46,12 +53,16 @@ static mw_status prepare(mw_program *program, const mw_image *image)
     if (image->ranks != program->workspace->ranks)
         return mw_fail(MW_ERROR_ARGUMENT, "the graph is for %d ranks, and the workspace has %d",
                        image->ranks, program->workspace->ranks);
+    if (image->rank >= 0 && image->rank != program->workspace->rank)
+        return mw_fail(MW_ERROR_ARGUMENT, "the graph is for rank %d, and the workspace has rank %d",
+                       image->rank, program->workspace->rank);
     program->sections = mw_image_sections(program->image);
     program->serial = ++serials;
     program->types = (const mw_task_type **)calloc((size_t)image->stages.count + 1, sizeof(void *));
     program->marks = calloc((size_t)image->tensors.count, sizeof *program->marks);
     program->views = calloc((size_t)image->tensors.count, sizeof *program->views);
-    if (!program->types || !program->marks || !program->views)
+    program->ports = calloc((size_t)image->tensors.count, sizeof *program->ports);
+    if (!program->types || !program->marks || !program->views || !program->ports)
         return mw_fail(MW_ERROR_MEMORY, "out of memory for a program");
     MW_TRY(find_types(program));
     return join_workspace(program);
@@ -90,6 +101,7 @@ void mw_program_destroy(mw_program *program)
     free((void *)program->types);
     free(program->marks);
     free(program->views);
+    free(program->ports);
     free(program);
 }
 

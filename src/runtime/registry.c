@@ -52,7 +52,8 @@ mw_status mw_task_register(const mw_task_type *given)
         free(added);
     }
     if (known->run != type.run || (known->region && type.region && known->region != type.region) ||
-        (known->flops && type.flops && known->flops != type.flops))
+        (known->flops && type.flops && known->flops != type.flops) ||
+        (known->cut && type.cut && known->cut != type.cut))
         return mw_fail(MW_ERROR_ARGUMENT, "another function is registered as task type \"%s\"",
                        type.name);
     return MW_OK;

@@ -8,7 +8,7 @@
 #ifndef MW_DEVICE
 #include "base/clock.h"
 #endif
-#include "runtime/scheduler_state.h"
+#include "runtime/bitmap.h"
 #include "runtime/shares.h"
 
 enum {
@@ -41,18 +41,6 @@ MW_SHARED mw_scheduler_update mw_no_update(void)
 MW_SHARED const mw_image_stage *mw_scheduler_stage(const mw_scheduler *s, int32_t run)
 {
     return &s->image.stages[s->image.runs[run].stage];
-}
-
-MW_SHARED void mw_set_bit(uint64_t *bits, int32_t position)
-{
-    mw_or_release(&bits[position / 64], (uint64_t)1 << (position % 64));
-}
-
-/* Returns whether it was set. */
-MW_SHARED bool mw_clear_bit(uint64_t *bits, int64_t position)
-{
-    uint64_t bit = (uint64_t)1 << (position % 64);
-    return mw_and_acq_rel(&bits[position / 64], ~bit) & bit;
 }
 
 MW_SHARED bool mw_scheduler_lacks(const mw_scheduler *s, int32_t run, int rank,
@@ -89,6 +77,11 @@ MW_SHARED bool mw_scheduler_has_arrived(const mw_scheduler *s, int32_t run)
     return true;
 }
 
+#ifndef MW_DEVICE
+/* Has the task type cut the run, and returns its tiles. */
+int64_t mw_cpu_scheduler_cut(const mw_scheduler *scheduler, int32_t run);
+#endif
+
 MW_SHARED int64_t mw_scheduler_tiles(const mw_scheduler *s, int32_t run)
 {
     const mw_image_stage *stage = mw_scheduler_stage(s, run);
@@ -97,6 +90,10 @@ MW_SHARED int64_t mw_scheduler_tiles(const mw_scheduler *s, int32_t run)
         return mw_table_read(&s->views[stage->tile_table], group, stage->tile_column);
     bool is_skipped =
         stage->lead && !mw_group_share(&s->image, s->views, stage, stage->lead, group).rows;
+#ifndef MW_DEVICE
+    if (stage->is_cut && !is_skipped)
+        return mw_cpu_scheduler_cut(s, run);
+#endif
     return is_skipped ? 0 : stage->tiles;
 }
 
@@ -139,7 +136,7 @@ MW_SHARED void mw_scheduler_fire(const mw_scheduler *s, int32_t number, int32_t 
          run += step) {
         int32_t position = s->image.runs[run].position;
         if (bits && position / 64 != word) {
-            mw_or_release(&s->ready[word], bits);
+            mw_bitmap_set(&s->ready, word, bits);
             bits = 0;
         }
         word = position / 64;
@@ -151,12 +148,12 @@ MW_SHARED void mw_scheduler_fire(const mw_scheduler *s, int32_t number, int32_t 
             if (s->notes)
                 s->notes[run].parked = mw_now();
             mw_add_relaxed(&s->waits->parked, 1);
-            mw_set_bit(s->parked, position);
+            mw_bitmap_set(&s->parked, position / 64, mw_bit(position));
             update->has_work = true;
         }
     }
     if (bits)
-        mw_or_release(&s->ready[word], bits);
+        mw_bitmap_set(&s->ready, word, bits);
 }
 
 /* Returns whether the event has reached its threshold. Then its counter is zero again. */
@@ -198,16 +195,16 @@ MW_SHARED void mw_scheduler_start(const mw_scheduler *s, int32_t first, int32_t 
 MW_SHARED bool mw_scheduler_is_first(const mw_scheduler *s, int32_t run)
 {
     int32_t position = s->image.runs[run].position;
-    for (int32_t word = 0; word < position / 64; word++)
-        if (mw_load_relaxed(&s->ready[word]))
-            return false;
-    return !(mw_load_relaxed(&s->ready[position / 64]) << (63 - position % 64));
+    int64_t word = 0;
+    uint64_t bits = mw_bitmap_next(&s->ready, &word, position / 64 + 1);
+    return !bits || (word == position / 64 && !(bits << (63 - position % 64)));
 }
 
 /* Makes an open run, such as one that was kept, ready for all. */
 MW_SHARED void mw_scheduler_share(const mw_scheduler *s, int32_t run)
 {
-    mw_set_bit(s->ready, s->image.runs[run].position);
+    int32_t position = s->image.runs[run].position;
+    mw_bitmap_set(&s->ready, position / 64, mw_bit(position));
 }
 
 /* Draws a ticket of the run that was seen ready at `position`. It is a tile if it is below their
@@ -219,7 +216,7 @@ MW_SHARED mw_claim mw_scheduler_draw(const mw_scheduler *s, int64_t position)
     claim.tile = mw_add_relaxed(&s->runs[claim.run].claimed, 1);
     claim.tiles = s->runs[claim.run].tiles;
     if (claim.tile == claim.tiles - 1)
-        mw_clear_bit(s->ready, position);
+        mw_bitmap_clear(&s->ready, position);
     return claim;
 }
 
@@ -230,8 +227,9 @@ MW_SHARED mw_claim mw_scheduler_draw(const mw_scheduler *s, int64_t position)
 MW_SHARED bool mw_scheduler_search(const mw_scheduler *s, bool *skipped, mw_claim *claim)
 {
     int64_t ahead = 0;
-    for (int64_t word = 0; word < s->words; word++) {
-        for (uint64_t bits = mw_load_acquire(&s->ready[word]); bits; bits &= bits - 1) {
+    uint64_t bits = 0;
+    for (int64_t word = 0; (bits = mw_bitmap_next(&s->ready, &word, s->words)); word++) {
+        for (; bits; bits &= bits - 1) {
             if (skipped && ahead > 0 && ahead >= claim->tiles) {
                 ahead -= claim->tiles;
                 *skipped = true;
@@ -254,7 +252,7 @@ MW_SHARED bool mw_scheduler_gamble(const mw_scheduler *s, uint64_t *seed, mw_cla
     int64_t word = (int64_t)(random / 64) % s->words;
     unsigned turn = random % 64;
     for (int64_t i = 0; i < s->words; i++, word = word + 1 < s->words ? word + 1 : 0) {
-        uint64_t bits = mw_load_acquire(&s->ready[word]);
+        uint64_t bits = mw_load_acquire(&s->ready.words[word]);
         if (!bits)
             continue;
         *claim = mw_scheduler_draw(
@@ -289,8 +287,8 @@ MW_SHARED bool mw_scheduler_finish(const mw_scheduler *s, int32_t run, int64_t t
 /* The first parked position from `from` on, or -1. */
 MW_SHARED int64_t mw_scheduler_next_parked(const mw_scheduler *s, int64_t from)
 {
-    for (int64_t word = from / 64; word < s->words; word++) {
-        uint64_t bits = mw_load_acquire(&s->parked[word]);
+    uint64_t bits = 0;
+    for (int64_t word = from / 64; (bits = mw_bitmap_next(&s->parked, &word, s->words)); word++) {
         if (word == from / 64)
             bits &= ~(uint64_t)0 << (from % 64);
         if (bits)
@@ -304,7 +302,7 @@ MW_SHARED bool mw_scheduler_unpark(const mw_scheduler *s, int64_t position,
                                    mw_scheduler_update *update)
 {
     int32_t run = s->image.queue[position];
-    if (!mw_scheduler_has_arrived(s, run) || !mw_clear_bit(s->parked, position))
+    if (!mw_scheduler_has_arrived(s, run) || !mw_bitmap_clear(&s->parked, position))
         return false;
     mw_add_relaxed(&s->waits->parked, -1);
     mw_add_relaxed(&s->waits->ended, 1);

@@ -20,6 +20,7 @@ typedef struct mw_run_state {
     int64_t unfinished;
     int64_t tiles;
     int32_t next; /* In a worker's stack of runs that have ended. */
+    mw_cut cut;   /* If its stage is cut when it is ready. */
 } mw_run_state;
 
 typedef struct mw_event_state {
@@ -30,6 +31,14 @@ typedef struct mw_wait_counts {
     alignas(MW_CACHE_LINE) int64_t parked; /* Runs that wait for other ranks. */
     int64_t ended;                         /* It only rises, as a sign of progress. */
 } mw_wait_counts;
+
+/* A bit for each position in the queue. */
+typedef struct mw_bitmap {
+    uint64_t *words;
+    /* For a long queue on the CPU, or else null: a bit for each cache line of `words`, which is set
+     * while that line has any. So a search costs the same however many layers a graph has. */
+    uint64_t *lines;
+} mw_bitmap;
 
 /* It does not change during a launch. */
 typedef struct mw_scheduler {
@@ -48,8 +57,8 @@ typedef struct mw_scheduler {
     mw_run_state *runs;
     mw_event_state *events;
     mw_wait_counts *waits;
-    uint64_t *ready;  /* A bit for each position in the queue. */
-    uint64_t *parked; /* Likewise, for runs that still wait for other ranks. */
+    mw_bitmap ready;
+    mw_bitmap parked; /* The runs that still wait for other ranks. */
     int64_t words;
     mw_run_note *notes; /* Null unless the launch is profiled. */
 } mw_scheduler;

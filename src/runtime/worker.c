@@ -168,6 +168,7 @@ void mw_launch_execute(mw_launch *launch)
     /* Also for a team that never called. */
     if (is_running(launch))
         work(launch);
+    mw_cpu_scheduler_stop(launch);
     workspace->schedule_is_dirty = launch->outcome != MW_DONE;
     workspace->stats.launches++;
     workspace->stats.sent_bytes += launch->sent_bytes;

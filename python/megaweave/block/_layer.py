@@ -2,15 +2,14 @@
 
 import ctypes
 import dataclasses
-import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from megaweave import _compiled, _launch, _loader, _saved, _storage
+from megaweave import _abi, _compiled, _launch, _loader, _saved, _storage
 from megaweave._checks import check_size, check_tensor
-from megaweave._operator import Flags, Handle, Operator, Tensors, c_text
+from megaweave._operator import Flags, Handle, Operator, Tensors
 from megaweave._workspace import Placement, Workspace
 from megaweave.experts import _operands as routed
 from megaweave.experts._layer import dense_gradient, gradient_strides
@@ -18,7 +17,7 @@ from megaweave.experts._options import Options as RoutedOptions
 from megaweave.gate import _operands as dense
 from megaweave.gate._history import History
 from megaweave.gate._layer import Layer as GateLayer
-from megaweave.gate._operands import ABSENT, GRADIENT, PARAMETER, pack_routing
+from megaweave.gate._operands import ABSENT, pack_routing
 from megaweave.gate._options import Options as GateOptions
 
 SHARED = ("shared_gate_proj", "shared_up_proj", "shared_down_proj", "shared_gate")
@@ -29,9 +28,8 @@ _ROUTED_AT = len(dense.NAMES)
 _SHARED_AT = _ROUTED_AT + len(routed.PARTS)
 _GIVEN_AT = _SHARED_AT + len(SHARED)
 
-_MW_BLOCK_OPTIONS = struct.Struct("NP5qi3f2iP")
-_MW_BLOCK_EXPERTS = struct.Struct("N2i" + "Pi3q" * 4 + PARAMETER * 4 + "i0q")
-_MW_BLOCK_GRADIENTS = struct.Struct("NIP" + GRADIENT * 2 + "Pii3q" * 4 + GRADIENT * 4 + "P")
+_MW_BLOCK_EXPERTS = _abi.packer(_abi.BlockExperts, routed.UNUSED_FIELDS)
+_MW_BLOCK_GRADIENTS = _abi.packer(_abi.BlockGradients)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,28 +58,21 @@ class Layer(Operator):
         super().__init__(options, placement)
         self.local_experts = placement.share(options.num_experts)
         self.gate = dense.Binder(options.gate)
-        self.gate_terms = options.gate.pack()
+        self.gate_terms = bytes(options.gate.to_struct())
         self.history = History(options.gate)
         self.routed = routed.Binder(options, self.local_experts)
         self.flags = (int(options.num_experts), int(options.top_k))
         self._shared_shapes = options.shared_shapes()
 
     def create(self, workspace: Workspace) -> Handle:
-        options = self.options
-        fields = options.fields()
-        shared = options.shared_intermediate_size
-        name = c_text(options.name)
-        gate_options = ctypes.create_string_buffer(options.gate.pack())
-        packed = _MW_BLOCK_OPTIONS.pack(
-            _MW_BLOCK_OPTIONS.size,
-            ctypes.addressof(name),
-            *fields[:4],
-            0 if shared == 0 else check_size("shared_intermediate_size", shared),
-            *fields[4:],
-            options.shared_gate,
-            ctypes.addressof(gate_options),
+        shared = self.options.shared_intermediate_size
+        options = _abi.BlockOptions(
+            **self.options.fields(),
+            shared_size=0 if shared == 0 else check_size("shared_intermediate_size", shared),
+            shared_gate=self.options.shared_gate,
+            gate=ctypes.pointer(self.options.gate.to_struct()),
         )
-        return Handle("block", workspace, packed, 7, 9)
+        return Handle("block", workspace, options, 7, 9)
 
     def _experts(self, operands: Tensors, recompute: int, copies: list[Tensor]) -> bytes:
         """An mw_block_experts."""

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from megaweave import _autograd
+from megaweave._abi import LAYOUTS
 from megaweave._operator import Tensors, option
 from megaweave._workspace import Placement
 from megaweave.block import _sharded
 from megaweave.block._layer import SHARED, Layer, Options
 from megaweave.block._origin import Origin, name_state, read_state
 from megaweave.experts._operands import PARTS
-from megaweave.experts._options import LAYOUTS
 from megaweave.gate import MegaGate
 from megaweave.gate._module import is_one_launch
 from megaweave.sharding._modules import label_module

@@ -3,48 +3,27 @@
 import argparse
 import ctypes
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from megaweave import _loader
+from megaweave import _abi, _image, _loader
 
 
 class _Operator(NamedTuple):
-    function: str
-    # The leading int64 fields of its options, by flag and with their defaults. The name is null.
-    sizes: Mapping[str, int]
-    has_name: bool
+    options: Any
+    sizes: Mapping[str, int]  # By flag, with their defaults.
     has_ranks: bool
 
 
+_EXPERTS = {"hidden_size": 1024, "intermediate_size": 512, "num_experts": 32, "top_k": 8}
 _OPERATORS = {
-    "block": _Operator(
-        "mw_block_plan",
-        {
-            "hidden_size": 1024,
-            "intermediate_size": 512,
-            "num_experts": 32,
-            "top_k": 8,
-            "shared_intermediate_size": 1024,
-        },
-        has_name=True,
-        has_ranks=True,
-    ),
+    "block": _Operator(_abi.BlockOptions, {**_EXPERTS, "shared_intermediate_size": 1024}, True),
     "gate": _Operator(
-        "mw_gate_plan",
-        {"hidden_size": 1024, "num_experts": 32, "top_k": 8},
-        has_name=False,
-        has_ranks=False,
+        _abi.GateOptions, {"hidden_size": 1024, "num_experts": 32, "top_k": 8}, False
     ),
-    "moe": _Operator(
-        "mw_moe_plan",
-        {"hidden_size": 1024, "intermediate_size": 512, "num_experts": 32, "top_k": 8},
-        has_name=True,
-        has_ranks=True,
-    ),
-    "mhc": _Operator(
-        "mw_mhc_plan", {"hidden_size": 4096, "streams": 4}, has_name=False, has_ranks=False
-    ),
+    "moe": _Operator(_abi.MoeOptions, _EXPERTS, True),
+    "mhc": _Operator(_abi.MhcOptions, {"hidden_size": 4096, "streams": 4}, False),
 }
+_FIELDS = {"num_experts": "experts", "shared_intermediate_size": "shared_size"}
 
 
 def _integer(least: int) -> Callable[[str], int]:
@@ -73,20 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     library = _loader.library()
     operator = _OPERATORS[arguments.operator]
-    fields = [0] * operator.has_name + [getattr(arguments, size) for size in operator.sizes]
-    words = {"block": 11, "gate": 10, "moe": 9, "mhc": 7}[arguments.operator]
-    options = (ctypes.c_int64 * words)(8 * words, *fields)
+    fields = {_FIELDS.get(size, size): getattr(arguments, size) for size in operator.sizes}
+    options = ctypes.byref(operator.options(**fields))
     place = (arguments.rank, arguments.ranks) if operator.has_ranks else ()
     image = ctypes.c_void_p()
-    plan = getattr(library, operator.function)
+    plan = getattr(library, f"mw_{arguments.operator}_plan")
     _loader.check(plan(options, *place, arguments.backward, ctypes.byref(image)))
     try:
-        room = ctypes.c_size_t()
-        describe = library.mw_image_describe
-        _loader.check(describe(image, arguments.graphviz, None, room, ctypes.byref(room)))
-        text = ctypes.create_string_buffer(room.value)
-        _loader.check(describe(image, arguments.graphviz, text, room, None))
+        print(_image.describe(image, arguments.graphviz), end="")
     finally:
         library.mw_image_destroy(image)
-    print(text.value.decode(), end="")
     return 0

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megaweave import _compiled, _cuda, _launch, _loader, _saved, _storage
-from megaweave._operator import Flags, Handle, Operator, Tensors, c_text
+from megaweave import _abi, _compiled, _cuda, _launch, _loader, _saved, _storage
+from megaweave._operator import Flags, Handle, Operator, Tensors
 from megaweave._workspace import Placement, Workspace
 from megaweave.experts._operands import PARTS, Binder, pack_gradients
 from megaweave.experts._options import Options
@@ -58,8 +58,7 @@ class Layer(Operator):
         self._gpu_binder = Binder(options, self.local_experts, on_gpu=True)
 
     def create(self, workspace: Workspace) -> Handle:
-        name = c_text(self.options.name)
-        return Handle("moe", workspace, self.options.pack(ctypes.addressof(name)), 5, 6)
+        return Handle("moe", workspace, _abi.MoeOptions(**self.options.fields()), 5, 6)
 
     def _gpu_binder_for(self, device: int, operands: Tensors) -> Binder:
         _cuda.check_call(device, self.names, operands)

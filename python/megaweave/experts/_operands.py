@@ -1,17 +1,18 @@
 """From tensors to the C structs of a pass. Decoding calls this for each token and layer, so the
 usual case asks each tensor as little as it can."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from megaweave import _abi
+from megaweave._abi import LAYOUTS
 from megaweave._checks import check_tensor
 from megaweave._launch import DTYPES, FLOATS
 from megaweave._plain import check_memory
-from megaweave.experts._options import LAYOUTS, Options
+from megaweave.experts._options import Options
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
 
@@ -20,8 +21,11 @@ Operands: TypeAlias = Sequence[Any]
 # A dtype, and the strides of experts, outputs and inputs.
 Placing: TypeAlias = tuple[int, int, int, int]
 
-_MW_MOE_INPUTS = struct.Struct("NqPqPP4i" + "Pi3q" * 4 + "i0q")
-_MW_MOE_GRADIENTS = struct.Struct("NIPP" + "Pii3q" * 4)
+# The layout is the call's, so a weight is its data and its Placing.
+UNUSED_FIELDS = " ".join(f"{part}.layout {part}.scales" for part in PARTS)
+
+_MW_MOE_INPUTS = _abi.packer(_abi.MoeInputs, UNUSED_FIELDS)
+_MW_MOE_GRADIENTS = _abi.packer(_abi.MoeGradients)
 _ABSENT = (0, 0, 0, 0, 0)
 _ID_DTYPES = {dtype: code for dtype, code in DTYPES.items() if dtype not in FLOATS}
 

@@ -2,23 +2,11 @@
 
 import dataclasses
 import numbers
-import struct
+from typing import Any
 
+from megaweave import _abi
+from megaweave._abi import ACTIVATIONS, LAYOUTS
 from megaweave._checks import check_size
-
-# In the order of mw_activation_kind.
-ACTIVATIONS = (
-    "swiglu",
-    "swiglu_clamp_after",
-    "gpt_oss",
-    "geglu",
-    "relu2",
-    "swiglu_softcap",
-    "geglu_erf",
-)
-LAYOUTS = ("out_in", "in_out")
-
-_MW_MOE_OPTIONS = struct.Struct("NP4qi3fi0q")
 
 
 def _constant(name: str, value: object) -> float:
@@ -30,6 +18,20 @@ def _constant(name: str, value: object) -> float:
     if not float(value) > 1e-37:
         raise ValueError(f"{name} is {value}; it must be positive, or None")
     return float(value)
+
+
+def activation_of(
+    kind: str, limit: float | None = None, alpha: float | None = None, up_limit: float | None = None
+) -> Any:
+    """An mw_activation."""
+    if kind not in ACTIVATIONS:
+        raise ValueError(f"activation is {kind!r}; it must be one of {ACTIVATIONS}")
+    return _abi.Activation(
+        ACTIVATIONS.index(kind),
+        _constant("swiglu_limit", limit),
+        _constant("swiglu_alpha", alpha),
+        _constant("swiglu_up_limit", up_limit),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,24 +52,17 @@ class Options:
     def first_outputs(self) -> int:
         return self.intermediate_size * (1 if self.activation == "relu2" else 2)
 
-    def pack(self, name_address: int) -> bytes:
-        """An mw_moe_options."""
-        return _MW_MOE_OPTIONS.pack(_MW_MOE_OPTIONS.size, name_address, *self.fields())
-
-    def fields(self) -> tuple[float, ...]:
-        """Those of an mw_moe_options after its name. The library checks what this does not."""
-        if self.activation not in ACTIVATIONS:
-            raise ValueError(f"activation is {self.activation!r}; it must be one of {ACTIVATIONS}")
+    def fields(self) -> dict[str, Any]:
+        """Those of an mw_moe_options. The library checks what this does not."""
+        constants = self.swiglu_limit, self.swiglu_alpha, self.swiglu_up_limit
         if self.layout is not None and self.layout not in LAYOUTS:
             raise ValueError(f"layout is {self.layout!r}; it must be one of {LAYOUTS}, or None")
-        return (
-            check_size("hidden_size", self.hidden_size),
-            check_size("intermediate_size", self.intermediate_size),
-            check_size("num_experts", self.num_experts),
-            check_size("top_k", self.top_k),
-            ACTIVATIONS.index(self.activation),
-            _constant("swiglu_limit", self.swiglu_limit),
-            _constant("swiglu_alpha", self.swiglu_alpha),
-            _constant("swiglu_up_limit", self.swiglu_up_limit),
-            bool(self.interleaved),
-        )
+        return {
+            "name": _abi.encode(self.name),
+            "activation": activation_of(self.activation, *constants),
+            "hidden_size": check_size("hidden_size", self.hidden_size),
+            "intermediate_size": check_size("intermediate_size", self.intermediate_size),
+            "experts": check_size("num_experts", self.num_experts),
+            "top_k": check_size("top_k", self.top_k),
+            "interleaved": bool(self.interleaved),
+        }

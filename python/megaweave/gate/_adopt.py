@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megaweave._abi import GROUP_SCORES
 from megaweave._sources import refusal, without_hooks
 from megaweave._workspace import Placement
 from megaweave.gate._layer import Layer
-from megaweave.gate._options import GROUP_SCORES, Options
+from megaweave.gate._options import Options
 
 TENSORS = ("weight", "bias", "e_score_correction_bias")
 _TOKENS = 64

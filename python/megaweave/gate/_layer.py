@@ -1,20 +1,18 @@
 """The native gate behind a module: one foreign call for each pass."""
 
-import ctypes
-import struct
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from megaweave import _compiled, _launch, _loader
-from megaweave._operator import Flags, Handle, Operator, Tensors, c_text
+from megaweave import _abi, _compiled, _launch, _loader
+from megaweave._operator import Flags, Handle, Operator, Tensors
 from megaweave._workspace import Placement, Workspace
 from megaweave.gate import _operands
 from megaweave.gate._history import History
-from megaweave.gate._operands import GRADIENT, Binder, new_routing, pack_routing
+from megaweave.gate._operands import Binder, new_routing, pack_routing
 from megaweave.gate._options import Options
 
-_MW_GATE_GRADIENTS = struct.Struct(f"NIP{GRADIENT * 2}")
+_MW_GATE_GRADIENTS = _abi.packer(_abi.GateGradients)
 
 
 class Layer(Operator):
@@ -29,12 +27,11 @@ class Layer(Operator):
         super().__init__(options, placement)
         self.binder = Binder(options)
         self.history = History(options)
-        self.terms = options.pack()
+        self.terms = bytes(options.to_struct())
         self.flags = (int(options.num_experts), int(options.top_k))
 
     def create(self, workspace: Workspace) -> Handle:
-        name = c_text(self.options.name)
-        return Handle("gate", workspace, self.options.pack(ctypes.addressof(name)), 4, 7)
+        return Handle("gate", workspace, self.options.to_struct(self.options.name), 4, 7)
 
     def forward(
         self, operands: Tensors, flags: Flags, saves: bool

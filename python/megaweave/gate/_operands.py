@@ -1,13 +1,12 @@
 """From tensors to the C structs of a gate. Decoding calls this for each token and layer, so the
 usual case asks each tensor as little as it can."""
 
-import struct
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from megaweave import _storage
+from megaweave import _abi, _storage
 from megaweave._checks import check_tensor
 from megaweave._launch import FLOATS
 from megaweave._operator import Tensors
@@ -16,14 +15,12 @@ from megaweave.gate._options import Options
 # A gate's operands. The backward pass reads the first three.
 NAMES = ("x", "weight", "logit_bias", "bias", "bias_vl", "image_mask")
 
-# An mw_dense_parameter and an mw_dense_gradient.
-PARAMETER, GRADIENT = "Piq", "Pii"
+# An mw_dense_parameter or an mw_dense_gradient.
 ABSENT = (0, 0, 0)
 
-MW_GATE_INPUTS = struct.Struct(f"NqPqi{PARAMETER * 2}3P")
-# The same without strides, logit_bias and a mask.
-_pack_usual = struct.Struct("NqP8xiPi0q32xP16x").pack
-_MW_GATE_ROUTING = struct.Struct("3P")
+MW_GATE_INPUTS = _abi.packer(_abi.GateInputs)
+_pack_usual = _abi.packer(_abi.GateInputs, "x_stride stride logit_bias bias_vl image_mask").pack
+_MW_GATE_ROUTING = _abi.packer(_abi.GateRouting)
 _FLOAT32, _empty_like = torch.float32, torch.empty_like
 
 

@@ -2,15 +2,12 @@
 
 import dataclasses
 import numbers
-import struct
+from typing import Any
 
+from megaweave import _abi
+from megaweave._abi import GROUP_SCORES, NORMALIZATIONS, SCORINGS
 from megaweave._checks import check_size
 
-SCORINGS = ("sqrtsoftplus", "softmax", "sigmoid")
-GROUP_SCORES = ("top2", "max")
-
-_MW_GATE_OPTIONS = struct.Struct("N5q3ifPd")
-_ALWAYS, _NEVER = 1, 2
 # It changes no sum of float32 scores but zero.
 _LEAST_EPS = 1e-100
 
@@ -36,7 +33,7 @@ class Options:
     name: str = dataclasses.field(default="", compare=False)
     normalize_eps: float = 1e-20
 
-    def pack(self, name_address: int = 0) -> bytes:
+    def to_struct(self, name: str | None = None) -> Any:
         """An mw_gate_options. The library checks what this does not."""
         factor = self.routed_scaling_factor
         if not isinstance(factor, numbers.Real):
@@ -48,14 +45,16 @@ class Options:
             raise TypeError(f"normalize_eps must be a number, not {type(eps).__name__}")
         if not 0 <= float(eps) <= 1:
             raise ValueError(f"normalize_eps is {eps}; it must be from 0 to 1")
-        sizes = ("hidden_size", "num_experts", "top_k", "num_groups", "top_groups")
-        return _MW_GATE_OPTIONS.pack(
-            _MW_GATE_OPTIONS.size,
-            *(check_size(name, getattr(self, name)) for name in sizes),
-            _index("group_score", self.group_score, GROUP_SCORES),
-            _index("scoring_func", self.scoring_func, SCORINGS),
-            _ALWAYS if self.normalize else _NEVER,
-            factor,
-            name_address,
-            max(eps, _LEAST_EPS),
+        return _abi.GateOptions(
+            hidden_size=check_size("hidden_size", self.hidden_size),
+            experts=check_size("num_experts", self.num_experts),
+            top_k=check_size("top_k", self.top_k),
+            groups=check_size("num_groups", self.num_groups),
+            top_groups=check_size("top_groups", self.top_groups),
+            group_score=_index("group_score", self.group_score, GROUP_SCORES),
+            scoring=_index("scoring_func", self.scoring_func, SCORINGS),
+            normalize=NORMALIZATIONS.index("always" if self.normalize else "never"),
+            scaling=factor,
+            name=None if name is None else _abi.encode(name),
+            epsilon=max(eps, _LEAST_EPS),
         )

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 import numbers
-import struct
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaweave import _compiled, _launch, _loader, _storage
+from megaweave import _abi, _compiled, _launch, _loader, _storage
 from megaweave._checks import check_size, check_tensor
-from megaweave._operator import Flags, Handle, Operator, Tensors, c_text
+from megaweave._operator import Flags, Handle, Operator, Tensors
 from megaweave._workspace import Placement, Workspace
 
 OPERANDS = ("block_output", "residual", "pre", "post", "mix", "phi", "alpha", "bias", "norm_weight")
 FLOATS = tuple(_launch.FLOATS)
 _FIRST_PARAMETER = OPERANDS.index("phi")
 
-_OPTIONS = struct.Struct("N3qffiiP")
-_INPUTS = struct.Struct("Nqii5P" + 4 * "Pi" + "0P")
-_OUTPUTS = struct.Struct("N6P")
-_GRADIENTS = struct.Struct("N9P")
+_INPUTS = _abi.packer(_abi.MhcInputs)
+_OUTPUTS = _abi.packer(_abi.MhcOutputs)
+_GRADIENTS = _abi.packer(_abi.MhcGradients)
 
 Shape = tuple[int, ...]
 
@@ -65,10 +63,18 @@ class Options:
         scales = 1 if self.last else 3
         return (h,), (n, h), (n,), (n,), (n, n), (logits, n * h), (scales,), (logits,), (h,)
 
-    def pack(self, name_address: int) -> bytes:
-        sizes = (self.hidden_size, self.streams, self.sinkhorn_rounds)
-        form = (not self.shifted, self.last)
-        return _OPTIONS.pack(_OPTIONS.size, *sizes, self.eps, self.norm_eps, *form, name_address)
+    def to_struct(self) -> Any:
+        """An mw_mhc_options."""
+        return _abi.MhcOptions(
+            hidden_size=self.hidden_size,
+            streams=self.streams,
+            sinkhorn_rounds=self.sinkhorn_rounds,
+            epsilon=self.eps,
+            norm_epsilon=self.norm_eps,
+            unshifted=not self.shifted,
+            last=self.last,
+            name=_abi.encode(self.name),
+        )
 
 
 def _dense(tensors: Tensors) -> Tensors:
@@ -108,8 +114,7 @@ class Boundary(Operator):
         self._shapes = options.shapes()
 
     def create(self, workspace: Workspace) -> Handle:
-        name = c_text(self.options.name)
-        return Handle("mhc", workspace, self.options.pack(ctypes.addressof(name)), 4, 6)
+        return Handle("mhc", workspace, self.options.to_struct(), 4, 6)
 
     def _check(self, operands: Tensors) -> None:
         y = operands[0]

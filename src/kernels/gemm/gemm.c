@@ -38,7 +38,7 @@ mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw
                           .out = out.data,
                           .out_stride = out.stride};
     if (bias) {
-        product.bias = mw_weight_at(bias, 0, out.first, 0).data;
+        product.bias = mw_weight_at(bias, 0, 0, out.first).data;
         product.bias_dtype = bias->dtype;
     }
     if (tile->packed_for != kernel)

@@ -30,7 +30,7 @@ int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t k_size);
 mw_status mw_gemm_find(const mw_kernels *kernels, const mw_weight *weight, bool transposed,
                        const mw_microkernel **found);
 
-/* Both are resolved, and begin at their matrix's first element. `bias` may be null. */
+/* Both are resolved, and begin at their matrix's first element. `bias`, one row, may be null. */
 mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw_weight *bias,
                            mw_gemm_output out);
 

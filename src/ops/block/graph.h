@@ -1,20 +1,29 @@
-/* One pass of a block: the stages of the gate, the shared expert and the routed ones in a graph. */
+/* One pass of a block: a router, a shared expert and the routed ones. */
 #ifndef MW_OPS_BLOCK_GRAPH_H
 #define MW_OPS_BLOCK_GRAPH_H
 
-#include "ops/block/shared.h"
-#include "ops/moe/layer.h"
+#include "megaweave/block.h"
+#include "ops/moe/arguments.h"
 #include "ops/router/layer.h"
 
+/* In the order of their MW_BLOCK_WANT_ bits. */
+typedef enum mw_shared_part {
+    SHARED_GATE_PROJ,
+    SHARED_UP_PROJ,
+    SHARED_DOWN_PROJ,
+    SHARED_GATE,
+    SHARED_PARTS
+} mw_shared_part;
+
+extern const char *const mw_shared_names[SHARED_PARTS];
+
 typedef struct mw_block_pass {
-    mw_gate_layer gate;
-    mw_moe_layer routed;
-    mw_shared shared;
-    mw_dense dense;
+    mw_moe_pass routed;
+    mw_router router;
+    /* The shared expert's. They are 0 for what it lacks. */
+    mw_tensor weights[SHARED_PARTS], gradients[SHARED_PARTS], saved;
 } mw_block_pass;
 
-/* Checks the options, fills in `pass`, which is all zero at first, and compiles it. */
-mw_status mw_block_compile(const mw_block_options *options, int rank, int ranks, bool is_backward,
-                           mw_block_pass *pass, mw_image **image);
+mw_status mw_block_build(mw_graph *graph, const void *options, mw_variant variant, void *pass);
 
 #endif

@@ -7,7 +7,8 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "kernels/kernels.h"
-#include "megaweave/task.h"
+#include "megaweave/nodes.h"
+#include "ops/node.h"
 
 enum {
     MHC_MAX_STREAMS = MW_BLEND_ROWS - 1,
@@ -155,6 +156,13 @@ static inline mw_row mw_mhc_scratch_row(float *data)
     return (mw_row){data, MW_FLOAT32};
 }
 
+/* phi from `column` on. */
+static inline mw_weight mw_mhc_phi(const mw_mhc_tile *tile, int64_t column)
+{
+    mw_row first = mw_mhc_row(tile, MHC_PHI, 0, column);
+    return (mw_weight){first.data, first.dtype, {0, tile->shape.streams * tile->shape.hidden, 1}};
+}
+
 /* The weights of a token's streams in w. */
 static inline const float *mw_mhc_weights(const mw_mhc_tile *tile, int64_t token)
 {
@@ -182,8 +190,9 @@ static inline int64_t mw_mhc_slices(const mw_mhc_shape *shape)
     return mw_divide_up(shape->streams * shape->hidden, MHC_SLICE);
 }
 
-/* Adds the tensors and stages of one direction, and fills in the boundary's ports. */
-void mw_mhc_build(mw_graph *graph, const mw_kernels *kernels, bool backward,
-                  mw_mhc_boundary *boundary);
+mw_status mw_mhc_read_shape(const mw_mhc_options *options, mw_mhc_shape *shape);
+
+/* Adds the caller's tensors and the stages of one direction, and fills in the boundary's ports. */
+mw_status mw_mhc_build(mw_graph *graph, bool backward, mw_mhc_boundary *boundary);
 
 #endif

@@ -2,6 +2,7 @@
  * and its post is 1. */
 #include <string.h>
 
+#include "kernels/gemm/gemm.h"
 #include "ops/mhc/tasks.h"
 
 /* Columns that the backward pass takes at a time, so that all streams' gradients stay in L1. It
@@ -52,8 +53,7 @@ typedef struct room {
 
 int64_t mw_mhc_expand_backward_scratch(const mw_kernels *kernels, const mw_mhc_shape *shape)
 {
-    return (int64_t)(sizeof(room) + kernels->scratch_bytes +
-                     kernels->packed_bytes(MHC_BATCH, mw_max(1, shape->logits)));
+    return (int64_t)sizeof(room) + mw_gemm_room(kernels, MHC_BATCH, mw_max(1, shape->logits));
 }
 
 static void add_term(mw_blend *blend, mw_row row, float weight)
@@ -114,36 +114,28 @@ static void hand_on(const mw_mhc_tile *tile, int64_t token, int64_t column, int6
         tile->kernels->blend(&blend, columns);
 }
 
-static void expand_batch_backward(const mw_mhc_tile *tile, int64_t first, int64_t tokens)
+static mw_status expand_batch_backward(const mw_mhc_tile *tile, int64_t first, int64_t tokens)
 {
-    const mw_kernels *kernels = tile->kernels;
     const mw_mhc_shape *shape = &tile->shape;
     room *scratch = tile->task->scratch;
-    char *kernel_scratch = (char *)(scratch + 1);
-    char *packed = kernel_scratch + kernels->scratch_bytes;
-    mw_product product = {.rows = tokens,
-                          .k_size = shape->logits,
-                          .form = MW_FORM_BROADCAST,
-                          .weight_dtype = mw_mhc_row(tile, MHC_PHI, 0, 0).dtype,
-                          .weight_stride = shape->streams * shape->hidden,
-                          .out_stride = sizeof scratch->gradients[0] / sizeof(float)};
-    if (shape->logits)
-        mw_microkernel_find(kernels, product.weight_dtype, product.form)
-            ->pack(&product,
-                   &(mw_rows){.base = mw_mhc_floats(tile, MHC_D_PRODUCT, first),
-                              .stride = shape->logits + 1},
-                   packed);
+    const int64_t stride = sizeof scratch->gradients[0] / sizeof(float);
+    const mw_weight phi = mw_mhc_phi(tile, 0);
+    mw_gemm_tile gemm = {
+        .kernels = tile->kernels,
+        .in = {.base = mw_mhc_floats(tile, MHC_D_PRODUCT, first), .stride = shape->logits + 1},
+        .rows = tokens,
+        .k_size = shape->logits,
+        .transposed = true,
+        .room = scratch + 1};
     memset(scratch->weight_gradients, 0, (size_t)tokens * sizeof *scratch->weight_gradients);
     for (int64_t column = 0; column < shape->hidden; column += WIDTH) {
-        product.columns = mw_min(WIDTH, shape->hidden - column);
-        for (int64_t i = 0; shape->logits && i < shape->streams; i++) {
-            product.weights = mw_mhc_at(tile, MHC_PHI, 0, i * shape->hidden + column);
-            product.out = scratch->gradients[0][i];
-            mw_microkernel_find(kernels, product.weight_dtype, product.form)
-                ->multiply(&product, packed, kernel_scratch);
-        }
+        int64_t columns = mw_min(WIDTH, shape->hidden - column);
+        for (int64_t i = 0; shape->logits && i < shape->streams; i++)
+            MW_TRY(mw_gemm_multiply(&gemm, &phi, NULL,
+                                    (mw_gemm_output){scratch->gradients[0][i], stride,
+                                                     i * shape->hidden + column, columns}));
         for (int64_t slot = 0; slot < tokens; slot++)
-            hand_on(tile, first + slot, column, product.columns, scratch, slot);
+            hand_on(tile, first + slot, column, columns, scratch, slot);
     }
     for (int64_t slot = 0; slot < tokens; slot++) {
         for (int64_t j = 0; j <= shape->streams; j++) {
@@ -152,6 +144,7 @@ static void expand_batch_backward(const mw_mhc_tile *tile, int64_t first, int64_
                 out[i] = (float)scratch->weight_gradients[slot][j][i];
         }
     }
+    return MW_OK;
 }
 
 mw_status mw_mhc_expand_backward(const mw_task *task)
@@ -161,6 +154,6 @@ mw_status mw_mhc_expand_backward(const mw_task *task)
     if (mw_mhc_has(&tile, MHC_D_Y) || mw_mhc_has(&tile, MHC_D_X) || mw_mhc_has(&tile, MHC_D_POST) ||
         mw_mhc_has(&tile, MHC_D_MIX))
         for (int64_t t = tile.first; t < tile.end; t += MHC_BATCH)
-            expand_batch_backward(&tile, t, mw_min(MHC_BATCH, tile.end - t));
+            MW_TRY(expand_batch_backward(&tile, t, mw_min(MHC_BATCH, tile.end - t)));
     return MW_OK;
 }

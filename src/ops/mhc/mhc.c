@@ -1,115 +1,34 @@
 /* The boundary's public calls. Each binds its arguments and runs one of two programs. */
-#include "megaweave/mhc.h"
-
-#include <math.h>
-#include <stdlib.h>
-
-#include "base/structs.h"
-#include "ops/common.h"
 #include "ops/mhc/boundary.h"
-
-enum {
-    FORWARD,
-    BACKWARD,
-    /* No product of the sizes in a shape can overflow. */
-    MAX_HIDDEN = 1 << 28,
-    /* Each round takes scratch. */
-    MAX_ROUNDS = 1 << 16
-};
+#include "ops/operator.h"
 
 struct mw_mhc {
-    mw_mhc_boundary boundaries[2];
-    mw_program *programs[2];
+    mw_operator base;
 };
 
-static mw_status read_count(const char *name, int64_t value, int64_t fallback, int most,
-                            int64_t *to)
+static mw_status build(mw_graph *graph, const void *options, mw_variant variant, void *pass)
 {
-    *to = value ? value : fallback;
-    return mw_check_range(name, *to, 1, most);
+    mw_mhc_boundary *boundary = pass;
+    MW_TRY(mw_mhc_read_shape(options, &boundary->shape));
+    return mw_mhc_build(graph, variant.is_backward, boundary);
 }
 
-static mw_status read_epsilon(const char *name, float value, float *to)
-{
-    *to = value == 0 ? 1e-6F : value;
-    if (!(*to > 0) || isinf(*to))
-        return mw_fail(MW_ERROR_ARGUMENT, "%s is %g; it must be positive and finite", name, value);
-    return MW_OK;
-}
+static const mw_operator_type type = {"mhc", sizeof(mw_mhc_options), offsetof(mw_mhc_options, name),
+                                      sizeof(mw_mhc_boundary), .build = build};
 
-static mw_status read_shape(const mw_mhc_options *options, mw_mhc_shape *shape)
+mw_status mw_mhc_plan(const mw_mhc_options *options, int backward, mw_image **image)
 {
-    *shape = (mw_mhc_shape){.unshifted = options->unshifted != 0, .last = options->last != 0};
-    MW_TRY(read_count("hidden_size", options->hidden_size, 0, MAX_HIDDEN, &shape->hidden));
-    MW_TRY(read_count("streams", options->streams, 4, MHC_MAX_STREAMS, &shape->streams));
-    MW_TRY(read_count("sinkhorn_rounds", options->sinkhorn_rounds, 20, MAX_ROUNDS, &shape->rounds));
-    MW_TRY(read_epsilon("epsilon", options->epsilon, &shape->epsilon));
-    MW_TRY(read_epsilon("norm_epsilon", options->norm_epsilon, &shape->norm_epsilon));
-    shape->logits = shape->streams * (shape->last ? shape->unshifted : 2 + shape->streams);
-    return MW_OK;
-}
-
-static mw_status compile(const mw_mhc_options *options, bool backward, mw_mhc_boundary *boundary,
-                         mw_image **image)
-{
-    const mw_kernels *kernels = NULL;
-    mw_graph *graph = NULL;
-    MW_TRY(read_shape(options, &boundary->shape));
-    MW_TRY(mw_kernels_get(&kernels));
-    MW_TRY(mw_graph_create(backward ? "mhc backward" : "mhc forward", 1, &graph));
-    mw_mhc_build(graph, kernels, backward, boundary);
-    return mw_compile_once(graph, image);
-}
-
-mw_status mw_mhc_plan(const mw_mhc_options *given, int backward, mw_image **image)
-{
-    if (!given || !image)
-        return mw_fail(MW_ERROR_ARGUMENT, "mw_mhc_plan got null options or no place for the image");
-    *image = NULL;
-    mw_mhc_options options;
-    MW_TRY(mw_struct_read("mw_mhc_options", given, sizeof options, &options));
-    return compile(&options, backward != 0, &(mw_mhc_boundary){0}, image);
-}
-
-static mw_status build(mw_workspace *workspace, const mw_mhc_options *given, mw_mhc *mhc)
-{
-    mw_mhc_options options;
-    MW_TRY(mw_struct_read("mw_mhc_options", given, sizeof options, &options));
-    for (int direction = FORWARD; direction <= BACKWARD; direction++) {
-        mw_image *image = NULL;
-        MW_TRY(compile(&options, direction, &mhc->boundaries[direction], &image));
-        MW_TRY(mw_load_once(workspace, image, options.name, &mhc->programs[direction]));
-    }
-    return MW_OK;
+    return mw_operator_plan(&type, options, (mw_variant){0, 1, backward}, image);
 }
 
 mw_status mw_mhc_create(mw_workspace *workspace, const mw_mhc_options *options, mw_mhc **mhc)
 {
-    if (!workspace || !options || !mhc)
-        return mw_fail(MW_ERROR_ARGUMENT, "mw_mhc_create got a null workspace, options or handle");
-    *mhc = NULL;
-    if (mw_workspace_ranks(workspace) > 1)
-        return mw_fail(MW_ERROR_ARGUMENT,
-                       "the workspace is for %d ranks; mHC needs one that was made without a group",
-                       mw_workspace_ranks(workspace));
-    mw_mhc *made = calloc(1, sizeof *made);
-    if (!made)
-        return mw_fail(MW_ERROR_MEMORY, "out of memory for an mHC boundary");
-    mw_status status = build(workspace, options, made);
-    if (status == MW_OK)
-        *mhc = made;
-    else
-        mw_mhc_destroy(made);
-    return status;
+    return mw_operator_create(&type, workspace, options, (void *)mhc);
 }
 
 void mw_mhc_destroy(mw_mhc *mhc)
 {
-    if (!mhc)
-        return;
-    for (int direction = FORWARD; direction <= BACKWARD; direction++)
-        mw_program_destroy(mhc->programs[direction]);
-    free(mhc);
+    mw_operator_destroy(mhc);
 }
 
 /* One call's arguments. Those for ports that the graph lacks are skipped. */
@@ -209,10 +128,10 @@ mw_status mw_mhc_forward(mw_mhc *mhc, const mw_mhc_inputs *inputs, const mw_laun
 {
     if (!mhc)
         return mw_fail(MW_ERROR_ARGUMENT, "the mHC boundary is null");
-    binding b = {.boundary = &mhc->boundaries[FORWARD]};
+    binding b = {.boundary = mhc->base.passes[MW_FORWARD]};
     MW_TRY(bind_inputs(&b, inputs));
     MW_TRY(bind_outputs(&b, "outputs", outputs, MHC_R));
-    return run(mhc->programs[FORWARD], &b, options);
+    return run(mhc->base.programs[MW_FORWARD], &b, options);
 }
 
 mw_status mw_mhc_backward(mw_mhc *mhc, const mw_mhc_inputs *inputs, const mw_mhc_outputs *outputs,
@@ -221,7 +140,7 @@ mw_status mw_mhc_backward(mw_mhc *mhc, const mw_mhc_inputs *inputs, const mw_mhc
 {
     if (!mhc)
         return mw_fail(MW_ERROR_ARGUMENT, "the mHC boundary is null");
-    binding b = {.boundary = &mhc->boundaries[BACKWARD]};
+    binding b = {.boundary = mhc->base.passes[MW_BACKWARD]};
     MW_TRY(bind_inputs(&b, inputs));
     MW_TRY(bind_outputs(&b, "outputs", outputs, MHC_R));
     MW_TRY(bind_outputs(&b, "output_gradients", output_gradients, MHC_D_R));
@@ -232,5 +151,5 @@ mw_status mw_mhc_backward(mw_mhc *mhc, const mw_mhc_inputs *inputs, const mw_mhc
         if (b.by_port[MHC_D_GAMMA].view.data)
             bind(&b, MHC_GAMMA_SHARES, NULL, MW_FLOAT32);
     }
-    return run(mhc->programs[BACKWARD], &b, options);
+    return run(mhc->base.programs[MW_BACKWARD], &b, options);
 }

@@ -1,11 +1,12 @@
 /* The products with phi, cut by its columns, so that even one token feeds many workers. */
 #include <string.h>
 
+#include "kernels/gemm/gemm.h"
 #include "ops/mhc/tasks.h"
 
 int64_t mw_mhc_project_scratch(const mw_kernels *kernels)
 {
-    return (int64_t)(kernels->scratch_bytes + kernels->packed_bytes(MHC_BATCH, MHC_SLICE));
+    return mw_gemm_room(kernels, MHC_BATCH, MHC_SLICE);
 }
 
 mw_status mw_mhc_project(const mw_task *task)
@@ -16,28 +17,22 @@ mw_status mw_mhc_project(const mw_task *task)
     const int64_t logits = tile.shape.logits;
     const int64_t width = tile.shape.streams * tile.shape.hidden;
     const mw_region slice = mw_task_region(task, 0);
-    const mw_row phi = mw_mhc_row(&tile, MHC_PHI, 0, slice.column);
-    char *packed = (char *)task->scratch + kernels->scratch_bytes;
-    mw_product product = {.k_size = slice.columns,
-                          .columns = logits,
-                          .form = MW_FORM_DOT,
-                          .weight_dtype = phi.dtype,
-                          .weights = phi.data,
-                          .weight_stride = width,
-                          .out_stride = task->tiles * (logits + 1)};
+    const mw_weight phi = mw_mhc_phi(&tile, slice.column);
+    const int64_t stride = task->tiles * (logits + 1);
+
     for (int64_t t = tile.first; t < tile.end; t += MHC_BATCH) {
         const mw_row v = mw_mhc_row(&tile, MHC_R, t, slice.column);
-        product.rows = mw_min(MHC_BATCH, tile.end - t);
-        product.out = mw_mhc_at(&tile, MHC_PARTIALS, t, task->tile * (logits + 1));
-        mw_microkernel_find(kernels, product.weight_dtype, product.form)
-            ->pack(&product, &(mw_rows){.base = v.data, .stride = width, .dtype = v.dtype}, packed);
-        for (int64_t r = 0; r < product.rows; r++) {
+        float *out = mw_mhc_at(&tile, MHC_PARTIALS, t, task->tile * (logits + 1));
+        mw_gemm_tile gemm = {.kernels = kernels,
+                             .in = {.base = v.data, .stride = width, .dtype = v.dtype},
+                             .rows = mw_min(MHC_BATCH, tile.end - t),
+                             .k_size = slice.columns,
+                             .room = task->scratch};
+        for (int64_t r = 0; r < gemm.rows; r++) {
             const void *row = mw_mhc_at(&tile, MHC_R, t + r, slice.column);
-            product.out[r * product.out_stride + logits] =
-                kernels->dot(row, v.dtype, row, v.dtype, slice.columns);
+            out[r * stride + logits] = kernels->dot(row, v.dtype, row, v.dtype, slice.columns);
         }
-        mw_microkernel_find(kernels, product.weight_dtype, product.form)
-            ->multiply(&product, packed, task->scratch);
+        MW_TRY(mw_gemm_multiply(&gemm, &phi, NULL, (mw_gemm_output){out, stride, 0, logits}));
     }
     return MW_OK;
 }

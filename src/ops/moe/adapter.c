@@ -2,12 +2,12 @@
 #include <string.h>
 
 #include "megaweave/adapter.h"
-#include "ops/moe/graph.h"
-#include "ops/moe/tasks.h"
+#include "ops/moe/cuda/jobs.h"
+#include "ops/moe/node.h"
 
-static bool runs(const mw_operand *operand, const mw_task_type *type)
+static bool runs(const mw_operand *operand, const char *task)
 {
-    return strcmp(operand->task, type->name) == 0;
+    return strcmp(operand->task, task) == 0;
 }
 
 /* Where two ports share a tensor, this is the first. */
@@ -19,11 +19,11 @@ static mw_moe_port port_of(const mw_moe_layer *layer, mw_tensor tensor)
     return MOE_NONE;
 }
 
-/* The backward pass keeps three things in turn in one tensor. */
+/* A GPU's backward pass keeps three things in turn in one tensor. */
 static void bind_hidden(const mw_moe_layer *layer, mw_operand *operand)
 {
-    bool is_weighted = runs(operand, &mw_moe_task_parameter_gradient) ||
-                       (runs(operand, &mw_moe_task_back_activation) && operand->is_output);
+    bool is_weighted = runs(operand, "moe.parameter_gradient") ||
+                       (runs(operand, "moe.back_activation") && operand->is_output);
     if (is_weighted || layer->job == MOE_JOB_BACK_DOWN || layer->job == MOE_JOB_BACK_ACTIVATION) {
         operand->name = is_weighted ? "weighted hidden" : "hidden gradient";
         operand->columns = layer->shape.intermediate;
@@ -34,7 +34,6 @@ static void bind_hidden(const mw_moe_layer *layer, mw_operand *operand)
 static void bind_tokens(const mw_moe_layer *layer, mw_moe_port port, mw_operand *operand)
 {
     operand->use = operand->is_output ? MW_OPERAND_HIDDEN : MW_OPERAND_VALUES;
-    operand->name = port == MOE_X_ROWS ? "x" : "dy";
     operand->points_to = layer->tensors[port == MOE_X_ROWS ? MOE_X : MOE_DY];
 }
 
@@ -42,7 +41,7 @@ static mw_status bind(mw_operand *operand)
 {
     const mw_moe_layer *layer = operand->params;
     mw_moe_port port = port_of(layer, operand->tensor);
-    bool sends = runs(operand, &mw_moe_task_send_tokens);
+    bool sends = runs(operand, "moe.send_tokens");
     switch (port) {
     case MOE_X:
     case MOE_DY:
@@ -60,14 +59,14 @@ static mw_status bind(mw_operand *operand)
         break;
     case MOE_PRE_GRADIENT:
     case MOE_RECOMPUTED:
-        if (runs(operand, &mw_moe_task_gate_up))
+        if (runs(operand, "moe.gate_up"))
             operand->name = "pre-activation";
         break;
     case MOE_POSITIONS:
     case MOE_BOUNDS:
         break;
     case MOE_HIDDEN:
-        if (layer->is_backward)
+        if (layer->is_backward && layer->is_on_gpu)
             bind_hidden(layer, operand);
         break;
     default:
@@ -77,7 +76,7 @@ static mw_status bind(mw_operand *operand)
     }
     /* These stages declare results and scores, whichever of them the caller wants computed. */
     if (layer->is_backward && port >= MOE_HIDDEN &&
-        (runs(operand, &mw_moe_task_combine) || runs(operand, &mw_moe_task_return)))
+        (runs(operand, "moe.combine") || runs(operand, "moe.return")))
         operand->use = MW_OPERAND_AUXILIARY;
     return MW_OK;
 }

@@ -1,61 +1,63 @@
-/* From the public structs to a launch's arguments. Errors name the field at fault. */
+/* The experts behind moe.h and block.h: the caller's tensors, and a call's arguments and terms.
+ * Errors name the field at fault. */
 #ifndef MW_OPS_MOE_ARGUMENTS_H
 #define MW_OPS_MOE_ARGUMENTS_H
 
-#include "ops/moe/layer.h"
-
-/* It points into itself, so it cannot be copied. Unused arguments are for no tensor. */
-typedef struct mw_moe_arguments {
-    mw_moe_settings settings;
-    mw_argument by_port[MOE_SAVED + 1];
-    mw_dtype dtype, routing_dtype;
-    mw_layout layout;
-    int64_t tokens;
-} mw_moe_arguments;
-
-mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks,
-                            mw_moe_shape *shape);
-
-/* Writes what ranks must agree on in a layer, as an mw_call's terms. */
-void mw_moe_write_terms(const char *name, const mw_moe_shape *shape, char *terms, size_t bytes);
+#include "ops/moe/cuda/jobs.h"
+#include "ops/moe/node.h"
+#include "ops/operator.h"
 
 enum {
-    MOE_CALL_TERMS_BYTES = 200
+    MOE_LAYER_TERMS_BYTES = 560
 };
 
-/* Writes `layer_terms`, and then at most MOE_CALL_TERMS_BYTES on what they must agree in a call. */
-void mw_moe_write_call_terms(const mw_moe_layer *layer, const char *layer_terms,
-                             const mw_moe_arguments *arguments, const mw_moe_saved *saved,
-                             char *terms);
+typedef struct mw_moe_pass {
+    mw_moe_layer layer;
+    int64_t wave_tokens;
+    char terms[MOE_LAYER_TERMS_BYTES];
+} mw_moe_pass;
 
-/* Sets the argument of a port to a dense row for each token. */
-void mw_moe_bind_tokens(const mw_moe_layer *layer, mw_moe_port port, const void *data,
-                        mw_dtype dtype, mw_moe_arguments *arguments);
+typedef struct mw_moe_call {
+    mw_binder binder;
+    mw_moe_settings settings; /* For a GPU. */
+    mw_moe_inputs inputs;     /* A checked copy. */
+    unsigned wanted;          /* MW_MOE_WANT_ bits. */
+    const mw_saved *saved;
+} mw_moe_call;
 
-/* `arguments` is all zero at first, and takes the inputs before the gradients. */
-mw_status mw_moe_bind_inputs(const mw_moe_layer *layer, const mw_moe_inputs *inputs,
-                             mw_moe_arguments *arguments);
+static inline void mw_moe_call_begin(mw_moe_call *call)
+{
+    mw_binder_begin(&call->binder);
+    call->inputs.tokens = call->wanted = 0;
+    call->inputs.dtype = MW_FLOAT32;
+    call->saved = NULL;
+}
+
+/* Reads the options. A token needs `other_bytes` of the workspace for other nodes. */
+mw_status mw_moe_begin_pass(const mw_moe_options *options, mw_variant variant, int64_t other_bytes,
+                            mw_moe_pass *pass);
+
+/* Adds the caller's tensors that the layer does not have yet. */
+void mw_moe_add_callers(mw_graph *graph, mw_moe_layer *layer);
+
+/* These bind the weights of `call->inputs`, the saved values, and the weights' gradients. `saved`
+ * is null, or must be from the operator's forward program. */
+mw_status mw_moe_bind_weights(const mw_moe_layer *layer, mw_moe_call *call);
+mw_status mw_moe_bind_saved(const mw_operator *passes, const mw_saved *saved, mw_moe_call *call);
 mw_status mw_moe_bind_gradients(const mw_moe_layer *layer, const mw_moe_gradients *gradients,
-                                mw_moe_arguments *arguments);
+                                mw_moe_call *call);
 
-/* `saved` is null, or must be from `program`, which is that of `forward`. */
-mw_status mw_moe_bind_saved(const mw_moe_layer *layer, const mw_moe_layer *forward,
-                            const mw_program *program, const mw_moe_saved *saved,
-                            mw_moe_arguments *arguments);
+/* Fails for a bad id that the first wave would not meet, so that a refused call writes nothing. */
+mw_status mw_moe_check_later_ids(const mw_moe_pass *pass, const mw_moe_inputs *inputs);
 
-enum {
-    MOE_MAX_COMPANIONS = 8
-};
+/* Collective. Each pass of the operator begins with an mw_moe_pass. `launch` has the options, the
+ * place for saved values and any refusal. */
+mw_status mw_moe_run(const mw_operator *passes, int direction, const mw_moe_call *call,
+                     mw_call launch);
 
-/* The shapes of what a graph takes beside the layer's tensors. Unused ones are for no tensor. */
-typedef struct mw_moe_companions {
-    mw_argument arguments[MOE_MAX_COMPANIONS];
-} mw_moe_companions;
-
-/* Collective. Reserves for `program`, whose graph holds `layer`. With `keeps`, the pass saves its
- * pre-activation values. `companions` may be null. */
-mw_status mw_moe_reserve_program(const mw_moe_layer *layer, mw_program *program,
-                                 const char *layer_terms, int64_t tokens, bool keeps,
-                                 const mw_moe_companions *companions);
+/* Collective. `bind_others`, or null, adds the shapes of what other nodes take. */
+mw_status mw_moe_reserve_passes(const mw_operator *passes, int64_t tokens, bool training,
+                                void (*bind_others)(const void *pass, bool keeps,
+                                                    mw_binder *binder));
 
 #endif

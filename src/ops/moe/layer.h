@@ -16,9 +16,9 @@
 #include "ops/view.h"
 
 typedef enum mw_moe_port {
-    /* The caller's. The parameters, and their gradients, are in the order of mw_moe_part. */
+    /* The caller's. The parameters, and their gradients, are in the order of mw_ffn_part. */
     MOE_NONE,
-    MOE_SETTINGS, /* An mw_moe_settings. */
+    MOE_SETTINGS, /* On a GPU, an mw_moe_settings. */
     MOE_X,
     MOE_IDS,
     MOE_ROUTING,
@@ -26,6 +26,8 @@ typedef enum mw_moe_port {
     MOE_W2,
     MOE_B1,
     MOE_B2,
+    MOE_UP,
+    MOE_UP_BIAS,
     MOE_SUM, /* y, or the gradient of x. */
     MOE_DY,
     MOE_ROUTING_GRADIENT,
@@ -33,6 +35,8 @@ typedef enum mw_moe_port {
     MOE_W2_GRADIENT,
     MOE_B1_GRADIENT,
     MOE_B2_GRADIENT,
+    MOE_UP_GRADIENT,
+    MOE_UP_BIAS_GRADIENT,
     MOE_SAVED, /* For each row, (g, u). */
 
     /* At home. */
@@ -43,6 +47,7 @@ typedef enum mw_moe_port {
     MOE_SENT_TOKENS, /* From a rank's first position on: the tokens that travel there, in order. */
     MOE_LAST_SENT,   /* For each token, its latest place in that list. */
     MOE_NOTE,        /* See mw_moe_note_at. */
+    MOE_NOTES,       /* All ranks', unless they travel in the headers. */
     MOE_PEERS,       /* For each rank, an mw_moe_peer. */
     MOE_HEADERS,
     MOE_OWN_ROWS, /* For each position that stays at home, its row. */
@@ -62,9 +67,9 @@ typedef enum mw_moe_port {
     /* At the experts. */
     MOE_BOUNDS,   /* For each expert and the end, its first row. */
     MOE_SEGMENTS, /* For each expert and source rank, an mw_moe_segment. */
-    MOE_TILES,    /* For each expert and job, the count of tiles. */
-    MOE_BLOCKS,   /* For each expert and job, an mw_moe_block. */
-    MOE_COMBINE,  /* The count of tiles that sum results, and the tokens in each. */
+    MOE_TILES,    /* On a GPU: for each expert and job, the count of tiles. */
+    MOE_BLOCKS,   /* Likewise, an mw_moe_block. */
+    MOE_COMBINE,  /* Likewise, the count of tiles that sum results, and the tokens in each. */
     MOE_X_ROWS,   /* For each row, the address of its token in x or in what arrived. */
     MOE_DY_ROWS,
     MOE_ROW_WEIGHTS,
@@ -72,35 +77,11 @@ typedef enum mw_moe_port {
     MOE_PRE_GRADIENT, /* Of (g, u). */
     MOE_RESULTS,      /* For each row, the expert's output, or its share of the gradient of x. */
     MOE_SCORES,       /* For each row, the gradient of its routing weight. */
-    /* In float32, for the backward pass. On a CPU, where MOE_HIDDEN and MOE_PRE_GRADIENT are
-     * float32 too, they are those tensors. */
+    /* In float32, for a GPU's backward pass. A CPU works in place. */
     MOE_HIDDEN_GRADIENT,
     MOE_RECOMPUTED, /* (g, u) */
     MOE_PORTS
 } mw_moe_port;
-
-typedef enum mw_moe_part {
-    MOE_PART_W1,
-    MOE_PART_W2,
-    MOE_PART_B1,
-    MOE_PART_B2,
-    MOE_PARTS
-} mw_moe_part;
-
-/* The stages that have one group an expert. The gradients are in the order of mw_moe_part. */
-typedef enum mw_moe_job {
-    MOE_JOB_GATE_UP,
-    MOE_JOB_DOWN,
-    MOE_JOB_RETURN,
-    MOE_JOB_BACK_DOWN,
-    MOE_JOB_BACK_ACTIVATION,
-    MOE_JOB_BACK_GATE_UP,
-    MOE_JOB_W1_GRADIENT,
-    MOE_JOB_W2_GRADIENT,
-    MOE_JOB_B1_GRADIENT,
-    MOE_JOB_B2_GRADIENT,
-    MOE_JOBS
-} mw_moe_job;
 
 typedef struct mw_moe_shape {
     int64_t hidden, intermediate, experts, top_k;
@@ -116,24 +97,12 @@ typedef struct mw_moe_layer {
     mw_moe_shape shape;
     mw_tensor tensors[MOE_PORTS]; /* 0 for a port that this graph lacks. */
     int32_t is_backward, is_on_gpu;
-    int32_t job; /* An mw_moe_job, or for a stage that sends tokens, the port that it sends. */
+    /* The launch has no other experts, so the notes take its header and can size its buffers by the
+     * real routing. Otherwise they are an ordinary send, and the buffers fit the worst case. */
+    int32_t has_header;
+    int32_t job; /* On a GPU an mw_moe_job, and for a stage that sends tokens, the port that it
+                    sends. */
 } mw_moe_layer;
-
-/* How a parameter or its gradient lies in memory, in elements. A bias is a matrix of one row. */
-typedef struct mw_moe_matrix {
-    int64_t expert_stride, row_stride;
-    int64_t rows, columns;
-    bool out_in; /* Its rows are the outputs. */
-    bool accumulate;
-} mw_moe_matrix;
-
-/* What may change from call to call, beside the tensors. */
-typedef struct mw_moe_settings {
-    const mw_kernels *kernels;
-    unsigned wanted;
-    mw_moe_matrix parameters[MOE_PARTS];
-    mw_moe_matrix gradients[MOE_PARTS];
-} mw_moe_settings;
 
 typedef struct mw_moe_record {
     int64_t token; /* At home its number, and elsewhere its place among those sent there. */
@@ -153,11 +122,6 @@ typedef struct mw_moe_peer {
 typedef struct mw_moe_segment {
     int64_t row, rows, result;
 } mw_moe_segment;
-
-/* The size of a job's tiles. */
-typedef struct mw_moe_block {
-    int64_t rows, columns;
-} mw_moe_block;
 
 /* A rank's note says for each rank how many tokens and slots go there, and whether it needs x. */
 enum {
@@ -210,18 +174,37 @@ MW_SHARED int64_t *mw_moe_table(const mw_task *task, mw_moe_port port)
     return (int64_t *)mw_moe_data(task, port);
 }
 
-MW_SHARED const mw_moe_settings *mw_moe_settings_of(const mw_task *task)
+MW_SHARED bool mw_moe_has(const mw_task *task, mw_moe_port port)
 {
-    return (const mw_moe_settings *)mw_moe_data(task, MOE_SETTINGS);
+    return mw_task_has(task, mw_moe_layer_of(task)->tensors[port]);
 }
 
-/* Where an expert's parameter or gradient begins, `offset` elements on. Null if there is none. */
-MW_SHARED void *mw_moe_expert_data(const mw_view *view, const mw_moe_matrix *matrix, int64_t expert,
-                                   int64_t offset)
+/* Whether the slots' results, or their scores, go home in this launch. */
+MW_SHARED bool mw_moe_has_results(const mw_task *task)
 {
-    return view->data ? (char *)view->data +
-                            (expert * matrix->expert_stride + offset) * mw_float_size(view->dtype)
-                      : NULL;
+    return mw_moe_has(task, MOE_SUM);
+}
+
+MW_SHARED bool mw_moe_has_scores(const mw_task *task)
+{
+    return mw_moe_has(task, MOE_ROUTING_GRADIENT);
+}
+
+/* Whether a backward pass needs the gradient of (g, u) or of the routing weights. */
+MW_SHARED bool mw_moe_passes_activation(const mw_task *task)
+{
+    return mw_moe_has_results(task) || mw_moe_has_scores(task) ||
+           mw_moe_has(task, MOE_W1_GRADIENT) || mw_moe_has(task, MOE_B1_GRADIENT) ||
+           mw_moe_has(task, MOE_UP_GRADIENT) || mw_moe_has(task, MOE_UP_BIAS_GRADIENT);
+}
+
+/* Whether this rank's experts read x in this launch. */
+MW_SHARED bool mw_moe_needs_x(const mw_task *task)
+{
+    return !mw_moe_layer_of(task)->is_backward || mw_moe_has(task, MOE_W1_GRADIENT) ||
+           mw_moe_has(task, MOE_UP_GRADIENT) ||
+           (!mw_moe_data(task, MOE_SAVED) &&
+            (mw_moe_passes_activation(task) || mw_moe_has(task, MOE_W2_GRADIENT)));
 }
 
 #endif

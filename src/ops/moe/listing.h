@@ -3,7 +3,7 @@
 #ifndef MW_OPS_MOE_LISTING_H
 #define MW_OPS_MOE_LISTING_H
 
-#include "ops/moe/jobs.h"
+#include "ops/moe/layer.h"
 
 /* Notes what this rank sends to `rank`. */
 MW_SHARED void mw_moe_write_note(const mw_task *task, int rank, int64_t tokens)
@@ -74,15 +74,6 @@ MW_SHARED void mw_moe_list_segment(const mw_task *task, int64_t at, mw_moe_segme
     mw_moe_table(task, MOE_X_DUE)[at] = mw_moe_needs_x(task) ? tokens : 0;
     if (mw_moe_layer_of(task)->is_backward)
         mw_moe_table(task, MOE_DY_DUE)[at] = tokens;
-}
-
-/* Cuts the sums of results into tiles of `each` tokens. */
-MW_SHARED void mw_moe_cut_combine(const mw_task *task, int64_t each)
-{
-    int64_t *combine = mw_moe_table(task, MOE_COMBINE);
-    bool is_wanted = mw_moe_has_results(task) || mw_moe_has_scores(task);
-    combine[0] = is_wanted ? mw_divide_up(mw_moe_view(task, MOE_IDS)->rows, each) : 0;
-    combine[1] = each;
 }
 
 #endif

@@ -1,10 +1,9 @@
-/* At the experts: from all ranks' records to each expert's rows, thresholds and tiles. */
+/* At the experts: from all ranks' records to each expert's rows and thresholds. */
 #include <inttypes.h>
 #include <string.h>
 
 #include "ops/moe/listing.h"
 #include "ops/moe/tasks.h"
-#include "ops/moe/tiling.h"
 
 /* Scratch has one for each rank. */
 typedef struct reader {
@@ -42,27 +41,6 @@ static int64_t list_expert(const mw_task *task, int64_t group, reader *readers, 
     return row;
 }
 
-static void cut_experts(const mw_task *task, mw_moe_load load)
-{
-    const int64_t *bounds = mw_moe_data(task, MOE_BOUNDS);
-    const mw_moe_segment *segments = mw_moe_data(task, MOE_SEGMENTS);
-    int64_t *tiles = mw_moe_data(task, MOE_TILES);
-    mw_moe_block *blocks = mw_moe_data(task, MOE_BLOCKS);
-    int64_t groups = mw_moe_groups(&mw_moe_layer_of(task)->shape);
-    unsigned busy_jobs = mw_moe_busy_jobs(task);
-    unsigned idle_jobs = mw_moe_idle_jobs(task, busy_jobs);
-    memset(tiles, 0, (size_t)groups * MOE_JOBS * sizeof *tiles);
-    for (int64_t group = 0; group < groups; group++, tiles += MOE_JOBS, blocks += MOE_JOBS) {
-        int64_t rows = bounds[group + 1] - bounds[group];
-        for (unsigned jobs = rows ? busy_jobs : idle_jobs; jobs; jobs &= jobs - 1) {
-            mw_moe_job job = (mw_moe_job)__builtin_ctz(jobs);
-            tiles[job] = mw_moe_cut(task, job, rows, &load, &blocks[job]);
-        }
-        tiles[MOE_JOB_RETURN] = segments && segments[group * task->ranks + task->rank].rows < rows;
-        load.left -= mw_moe_load_of(rows);
-    }
-}
-
 static mw_status plan(const mw_task *task)
 {
     reader *readers = task->scratch;
@@ -73,14 +51,9 @@ static mw_status plan(const mw_task *task)
                        "the ids route %" PRId64 " rows here, more than the forward pass saved",
                        rows);
     int64_t *bounds = mw_moe_data(task, MOE_BOUNDS);
-    int64_t total = 0;
     bounds[0] = 0;
-    for (int64_t group = 0; group < mw_moe_groups(&mw_moe_layer_of(task)->shape); group++) {
+    for (int64_t group = 0; group < mw_moe_groups(&mw_moe_layer_of(task)->shape); group++)
         bounds[group + 1] = list_expert(task, group, readers, bounds[group]);
-        total += mw_moe_load_of(bounds[group + 1] - bounds[group]);
-    }
-    cut_experts(task, (mw_moe_load){total, total});
-    mw_moe_cut_combine(task, mw_moe_combine_tokens(task, mw_moe_view(task, MOE_IDS)->rows));
     return MW_OK;
 }
 

@@ -4,7 +4,7 @@
 #include "ops/moe/listing.h"
 #include "ops/moe/tasks.h"
 
-static int64_t read_id(const mw_view *ids, int64_t slot)
+int64_t mw_moe_read_id(const mw_view *ids, int64_t slot)
 {
     if (ids->dtype == MW_INT64) {
         int64_t id = 0;
@@ -27,7 +27,7 @@ static mw_status count_slots(const mw_task *task, int64_t *next)
     int64_t *positions = mw_moe_data(task, MOE_POSITIONS);
     memset(next, 0, (size_t)(experts + 1) * sizeof *next);
     for (int64_t slot = 0; slot < slots; slot++) {
-        int64_t id = positions[slot] = read_id(&ids, slot);
+        int64_t id = positions[slot] = mw_moe_read_id(&ids, slot);
         if (id < -1 || id >= experts)
             return mw_moe_fail_id(shape, slot, id);
         next[id + 1] += id >= 0;
@@ -37,7 +37,8 @@ static mw_status count_slots(const mw_task *task, int64_t *next)
     return MW_OK;
 }
 
-static void sort_slots(const mw_task *task, int64_t *next, float *weights)
+static void sort_slots(const mw_task *task, const mw_kernels *kernels, int64_t *next,
+                       float *weights)
 {
     const mw_view routing = *mw_moe_view(task, MOE_ROUTING);
     int64_t *positions = mw_moe_data(task, MOE_POSITIONS);
@@ -46,9 +47,9 @@ static void sort_slots(const mw_task *task, int64_t *next, float *weights)
     for (int64_t token = 0, slot = 0; token < routing.rows; token++) {
         for (int64_t k = 0; k < routing.columns; k++, slot++) {
             if (slot % MOE_ROUTE_BATCH == 0)
-                mw_moe_settings_of(task)->kernels->convert(
-                    (const char *)routing.data + slot * mw_float_size(routing.dtype), routing.dtype,
-                    mw_min(MOE_ROUTE_BATCH, slots - slot), weights, MW_FLOAT32);
+                kernels->convert((const char *)routing.data + slot * mw_float_size(routing.dtype),
+                                 routing.dtype, mw_min(MOE_ROUTE_BATCH, slots - slot), weights,
+                                 MW_FLOAT32);
             int64_t id = positions[slot];
             if (id < 0)
                 continue;
@@ -94,7 +95,9 @@ static mw_status route(const mw_task *task)
     MW_TRY(count_slots(task, next));
     for (int rank = 0; rank <= task->ranks; rank++)
         starts[rank] = next[mw_moe_first_expert(shape->experts, task->ranks, rank)];
-    sort_slots(task, next, weights);
+    const mw_kernels *kernels = NULL;
+    MW_TRY(mw_kernels_get(&kernels));
+    sort_slots(task, kernels, next, weights);
     if (task->ranks > 1)
         list_tokens(task);
     return MW_OK;

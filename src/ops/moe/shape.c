@@ -5,12 +5,9 @@
 
 #include "base/hash.h"
 #include "ops/activation.h"
-#include "ops/common.h"
-#include "ops/moe/arguments.h"
+#include "ops/moe/node.h"
 
 enum {
-    /* Sizes up to this can be multiplied in pairs without a check. */
-    MAX_WIDTH = 1 << 28,
     /* An image has a descriptor for each local expert and stage. */
     MAX_EXPERTS = 1 << 18,
     NAME_BYTES_SHOWN = 120
@@ -20,10 +17,10 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks, 
 {
     if (rank < 0 || rank >= ranks)
         return mw_fail(MW_ERROR_ARGUMENT, "there is no rank %d among %d", rank, ranks);
-    MW_TRY(mw_check_range("hidden_size", options->hidden_size, 1, MAX_WIDTH));
-    MW_TRY(mw_check_range("intermediate_size", options->intermediate_size, 1, MAX_WIDTH));
+    MW_TRY(mw_check_range("hidden_size", options->hidden_size, 1, MW_MAX_WIDTH));
+    MW_TRY(mw_check_range("intermediate_size", options->intermediate_size, 1, MW_MAX_WIDTH));
     MW_TRY(mw_check_range("experts", options->experts, 1, MAX_EXPERTS));
-    MW_TRY(mw_check_range("top_k", options->top_k, 1, MAX_WIDTH));
+    MW_TRY(mw_check_range("top_k", options->top_k, 1, MW_MAX_WIDTH));
     bool has_gate = options->activation.kind != MW_RELU2;
     int64_t first = mw_moe_first_expert(options->experts, ranks, rank);
     *shape = (mw_moe_shape){
@@ -57,29 +54,4 @@ void mw_moe_write_terms(const char *name, const mw_moe_shape *shape, char *terms
              NAME_BYTES_SHOWN, name, hash, shape->hidden, shape->intermediate, shape->experts,
              shape->top_k, mw_activation_name(activation->kind), activation->limit,
              activation->alpha, activation->up_limit, shape->interleaved);
-}
-
-static void write_backward_terms(char *end, unsigned wanted, const mw_moe_saved *saved)
-{
-    static const char *const names[] = {" x",    " routing_weights", " gate_up",
-                                        " down", " gate_up_bias",    " down_bias"};
-    end = stpcpy(end, "\nwanted gradients (");
-    for (size_t bit = 0; bit < sizeof names / sizeof *names; bit++)
-        if (wanted >> bit & 1)
-            end = stpcpy(end, names[bit]);
-    end = stpcpy(end, " )\n");
-    if (saved)
-        snprintf(end, 64, "the values saved by forward pass %" PRId64, mw_saved_launch(saved));
-    else
-        stpcpy(end, "no saved values");
-}
-
-void mw_moe_write_call_terms(const mw_moe_layer *layer, const char *layer_terms,
-                             const mw_moe_arguments *arguments, const mw_moe_saved *saved,
-                             char *terms)
-{
-    char *end = stpcpy(stpcpy(terms, layer_terms), "dtype ");
-    end = stpcpy(end, mw_dtype_name(arguments->dtype));
-    if (layer->is_backward)
-        write_backward_terms(end, arguments->settings.wanted, saved);
 }

@@ -2,7 +2,7 @@
 #ifndef MW_OPS_MOE_TASKS_H
 #define MW_OPS_MOE_TASKS_H
 
-#include "ops/moe/jobs.h"
+#include "ops/moe/layer.h"
 
 enum {
     /* Routing weights are widened so many at a time. */
@@ -13,29 +13,19 @@ enum {
 
 /* route.c: checks the ids and sorts the slots. */
 extern const mw_task_type mw_moe_task_route;
+int64_t mw_moe_read_id(const mw_view *ids, int64_t slot);
 
 /* exchange.c: works out from all ranks' notes where everything goes, and sends it. */
+extern const mw_task_type mw_moe_task_send_note;
 extern const mw_task_type mw_moe_task_match;
 extern const mw_task_type mw_moe_task_send_records;
 extern const mw_task_type mw_moe_task_send_tokens;
 extern const mw_task_type mw_moe_task_return;
 
-/* plan.c: lists each local expert's rows, and cuts its work into tiles. */
+/* plan.c: lists each local expert's rows. Linear nodes then multiply them. */
 extern const mw_task_type mw_moe_task_plan;
-
-/* products.c */
-extern const mw_task_type mw_moe_task_gate_up;
-extern const mw_task_type mw_moe_task_product;
-
-/* gradients.c */
-extern const mw_task_type mw_moe_task_back_activation;
-extern const mw_task_type mw_moe_task_parameter_gradient;
 
 /* combine.c: sums each token's results in slot order. */
 extern const mw_task_type mw_moe_task_combine;
-
-/* Scratch for the tasks of products.c. */
-int64_t mw_moe_product_scratch(const mw_moe_shape *shape, const mw_kernels *kernels,
-                               mw_moe_job job);
 
 #endif

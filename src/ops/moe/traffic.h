@@ -3,7 +3,7 @@
 #ifndef MW_OPS_MOE_TRAFFIC_H
 #define MW_OPS_MOE_TRAFFIC_H
 
-#include "ops/moe/jobs.h"
+#include "ops/moe/layer.h"
 
 enum {
     /* Tokens travel in puts of about this size, each with a signal. Raising it saves messages, and
@@ -13,7 +13,10 @@ enum {
 
 MW_SHARED int64_t mw_moe_noted(const mw_task *task, int field, int from, int to)
 {
-    return ((const int64_t *)mw_task_note(task, from))[mw_moe_note_at(field, task->ranks, to)];
+    const mw_view *notes = mw_moe_view(task, MOE_NOTES);
+    const int64_t *note = notes->data ? (const int64_t *)notes->data + from * notes->stride
+                                      : (const int64_t *)mw_task_note(task, from);
+    return note[mw_moe_note_at(field, task->ranks, to)];
 }
 
 /* Tokens or slots that reach `to` from the other ranks before `end`. */
@@ -57,7 +60,7 @@ MW_SHARED bool mw_moe_has_room(const mw_task *task)
 
 MW_SHARED mw_status mw_moe_match(const mw_task *task)
 {
-    if (!mw_moe_has_room(task))
+    if (mw_moe_layer_of(task)->has_header && !mw_moe_has_room(task))
         return MW_OK;
     mw_moe_peer *peers = (mw_moe_peer *)mw_moe_data(task, MOE_PEERS);
     int64_t *records_due = mw_moe_table(task, MOE_RECORDS_DUE);
@@ -182,14 +185,6 @@ MW_SHARED float mw_moe_find_score(const mw_task *task, int64_t position)
     return position < 0
                ? 0
                : *(const float *)mw_moe_find_result(task, position, MOE_SCORES, MOE_SCORES_IN);
-}
-
-/* The tokens whose results `task` sums. */
-MW_SHARED mw_region mw_moe_combined_tokens(const mw_task *task)
-{
-    int64_t each = mw_moe_table(task, MOE_COMBINE)[1];
-    int64_t first = task->tile * each;
-    return (mw_region){first, mw_min(each, mw_moe_view(task, MOE_IDS)->rows - first), 0, 0};
 }
 
 #endif

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/kernels.h"
 #include "ops/router/tasks.h"
 
 /* A value and its index in one number. The larger value wins, and then the lower index. */
@@ -63,13 +64,14 @@ static arrays lay_out(const mw_gate_shape *shape, void *scratch)
     return a;
 }
 
-static void make_keys(const mw_gate_shape *shape, const float *bias, const arrays *a)
+static void make_keys(const mw_gate_shape *shape, const mw_kernels *kernels, const mw_view *bias,
+                      const arrays *a)
 {
     mw_lanes *keys = (mw_lanes *)a->keys;
     int64_t count = mw_gate_padded(shape) / GATE_LANES;
     keys[count - 1] = mw_lanes_of(0);
-    if (bias)
-        memcpy(keys, bias, (size_t)shape->experts * sizeof *bias);
+    if (bias->data)
+        kernels->convert(bias->data, bias->dtype, shape->experts, keys, MW_FLOAT32);
     else
         memset(keys, 0, (size_t)count * sizeof *keys);
     for (int64_t i = 0; i < count; i++) {
@@ -184,18 +186,20 @@ static void choose_experts(const mw_gate_shape *shape, const arrays *a, const fl
 
 static mw_status choose(const mw_task *task)
 {
-    const mw_gate_shape *shape = mw_dense_constants(task);
+    const mw_gate_shape *shape = task->params;
     mw_view logits = mw_task_operand(task, CHOOSE_LOGITS);
     float *weights = mw_task_operand(task, CHOOSE_WEIGHTS).data;
     int64_t *ids = mw_task_operand(task, CHOOSE_IDS).data;
-    const float *bias = mw_task_operand(task, CHOOSE_BIAS).data;
+    mw_view bias = mw_task_operand(task, CHOOSE_BIAS);
     const uint8_t *mask = mw_task_operand(task, CHOOSE_MASK).data;
-    const float *bias_vl = mask ? mw_task_operand(task, CHOOSE_BIAS_VL).data : NULL;
+    mw_view bias_vl = mask ? mw_task_operand(task, CHOOSE_BIAS_VL) : bias;
+    const mw_kernels *kernels = NULL;
+    MW_TRY(mw_kernels_get(&kernels));
     const arrays a = lay_out(shape, task->scratch);
     float *scores = a.scores;
     for (int64_t t = 0; t < logits.rows; t++, weights += shape->top_k, ids += shape->top_k) {
         mw_gate_score(shape, mw_view_row(&logits, t), scores);
-        make_keys(shape, mask && mask[t] ? bias_vl : bias, &a);
+        make_keys(shape, kernels, mask && mask[t] ? &bias_vl : &bias, &a);
         choose_experts(shape, &a, mw_view_row(&logits, t));
         double sum = 0;
         for (int64_t k = 0; k < shape->top_k; k++) {
@@ -210,4 +214,4 @@ static mw_status choose(const mw_task *task)
 }
 
 const mw_task_type mw_gate_task_choose = {
-    .size = sizeof(mw_task_type), .name = "gate.choose", .run = choose, .region = mw_dense_narrow};
+    .size = sizeof(mw_task_type), .name = "gate.choose", .run = choose, .cut = mw_router_cut};

@@ -55,7 +55,7 @@ static mw_status check_ids(const mw_gate_shape *shape, const int64_t *ids, int64
 
 static mw_status back_choose(const mw_task *task)
 {
-    const mw_gate_shape *shape = mw_dense_constants(task);
+    const mw_gate_shape *shape = task->params;
     mw_view total = mw_task_operand(task, BACK_TOTAL);
     mw_view logits = mw_task_operand(task, BACK_LOGITS);
     const int64_t *ids = mw_task_operand(task, BACK_IDS).data;
@@ -84,4 +84,4 @@ static mw_status back_choose(const mw_task *task)
 const mw_task_type mw_gate_task_back_choose = {.size = sizeof(mw_task_type),
                                                .name = "gate.back_choose",
                                                .run = back_choose,
-                                               .region = mw_dense_narrow};
+                                               .cut = mw_router_cut};

@@ -1,32 +1,13 @@
-/* The gate as stages of a graph, and the arguments that a call gives them. */
+/* The router as a node, forward and backward, and the gate's tensors and arguments around it. */
 #ifndef MW_OPS_ROUTER_LAYER_H
 #define MW_OPS_ROUTER_LAYER_H
 
-#include "ops/dense/dense.h"
+#include "megaweave/nodes.h"
+#include "ops/operator.h"
 
-typedef enum mw_gate_port {
-    GATE_X,
-    GATE_WEIGHT,
-    GATE_LOGIT_BIAS,
-    GATE_BIAS,
-    GATE_BIAS_VL,
-    GATE_MASK,
-    GATE_LOGITS,
-    GATE_WEIGHTS,
-    GATE_IDS,
-    GATE_DLOGITS,
-    GATE_DWEIGHTS,
-    GATE_GIVEN_GRADIENT, /* Where a block's caller gave the weights, it gets their gradient. */
-    GATE_X_GRADIENT,
-    GATE_WEIGHT_GRADIENT,
-    GATE_LOGIT_BIAS_GRADIENT,
-    GATE_PORTS
-} mw_gate_port;
-
-/* A call's flags, beside the MW_GATE_WANT_ bits and a block's own. */
 enum {
-    GATE_CHOOSES = 1 << 28,
-    GATE_WANT_GIVEN = 1 << 29
+    /* Scoring and ranking one expert takes about as long as element-wise work on so many values. */
+    GATE_EXPERT_WORK = 16
 };
 
 /* The options, with their defaults filled in. */
@@ -40,38 +21,40 @@ typedef struct mw_gate_shape {
     double epsilon;
 } mw_gate_shape;
 
-typedef struct mw_gate_layer {
+/* Tensors are 0 where there is none. */
+typedef struct mw_router {
     mw_gate_shape shape;
-    mw_tensor tensors[GATE_PORTS]; /* 0 for a port that this graph lacks. */
-} mw_gate_layer;
+    mw_router_spec ports;
+    mw_tensor is_given; /* If it is there, the caller has chosen the weights and the ids. */
 
-/* Unused arguments are for no tensor. */
-typedef struct mw_gate_arguments {
-    mw_argument by_port[GATE_PORTS + 1]; /* The last is for the dense stages. */
-    int64_t tokens;
-    mw_dtype dtype;
-    unsigned accumulating; /* MW_GATE_WANT_ bits. */
-} mw_gate_arguments;
+    mw_tensor dlogits, dweights;
+    mw_tensor addend;         /* float32: another term of the gradient of x. */
+    mw_tensor given_gradient; /* If it is there, `dweights` goes to it and no further. */
+    mw_tensor x_gradient, weight_gradient, logit_bias_gradient;
+} mw_router;
 
-/* shape.c */
-mw_status mw_gate_read_shape(const mw_gate_options *options, mw_gate_shape *shape);
+/* shape.c. Sizes of 0 in `given`, which may be null, are those of `sizes`. */
+mw_status mw_gate_read_options(const mw_gate_options *given, mw_gate_shape sizes,
+                               mw_gate_shape *shape);
 void mw_gate_write_terms(const mw_gate_shape *shape, char *terms, size_t bytes);
 
-/* graph.c. Where `is_inner`, later stages of a backward pass read the weights and write their
- * gradient. `addend`, float32 [T, H] or none, is added to the gradient of x. The flags of a
- * backward call are its MW_GATE_WANT_ bits. */
-void mw_gate_add_tensors(const mw_dense_builder *builder, bool is_backward, bool is_inner,
-                         mw_gate_layer *layer);
-void mw_gate_add_forward(const mw_dense_builder *builder, const mw_gate_layer *layer);
-void mw_gate_add_backward(const mw_dense_builder *builder, const mw_gate_layer *layer,
-                          mw_tensor addend);
+/* node.c. The forward one makes the outputs that are missing. */
+mw_status mw_router_add(mw_graph *graph, mw_router *router);
+mw_status mw_router_add_backward(mw_graph *graph, const mw_router *router);
 
-/* arguments.c. `arguments` is all zero at first, and takes the inputs before all else. */
-mw_status mw_gate_bind_inputs(const mw_gate_layer *layer, const mw_gate_inputs *given,
-                              const mw_gate_routing *routing, mw_gate_arguments *arguments);
-void mw_gate_bind_tokens(const mw_gate_layer *layer, mw_gate_port port, const void *data,
-                         mw_dtype dtype, mw_gate_arguments *arguments);
-mw_status mw_gate_bind_gradients(const mw_gate_layer *layer, const mw_gate_gradients *gradients,
-                                 mw_gate_arguments *arguments);
+/* arguments.c: the tensors that gate.h passes. Where `is_inner`, later stages of a backward pass
+ * read the weights and write their gradient. */
+void mw_gate_add_tensors(mw_graph *graph, bool is_backward, bool is_inner, mw_router *router);
+
+/* `inputs` receives a checked copy of `given`. */
+mw_status mw_gate_bind_inputs(const mw_router *router, const mw_gate_inputs *given,
+                              const mw_gate_routing *routing, mw_gate_inputs *inputs,
+                              mw_binder *binder);
+mw_status mw_gate_bind_gradients(const mw_router *router, const mw_gate_gradients *gradients,
+                                 mw_dtype dtype, mw_binder *binder);
+
+void mw_bind_dense(mw_binder *binder, mw_tensor tensor, const mw_dense_parameter *given);
+mw_status mw_bind_dense_gradient(mw_binder *binder, const char *name, mw_tensor tensor,
+                                 const mw_dense_gradient *given);
 
 #endif

@@ -28,10 +28,10 @@ static mw_status read_groups(const mw_gate_options *options, mw_gate_shape *shap
     return MW_OK;
 }
 
-mw_status mw_gate_read_shape(const mw_gate_options *options, mw_gate_shape *shape)
+static mw_status read_shape(const mw_gate_options *options, mw_gate_shape *shape)
 {
-    MW_TRY(mw_check_range("hidden_size", options->hidden_size, 1, DENSE_MAX_WIDTH));
-    MW_TRY(mw_check_range("experts", options->experts, 1, DENSE_MAX_WIDTH));
+    MW_TRY(mw_check_range("hidden_size", options->hidden_size, 1, MW_MAX_WIDTH));
+    MW_TRY(mw_check_range("experts", options->experts, 1, MW_MAX_WIDTH));
     MW_TRY(mw_check_range("top_k", options->top_k, 1, options->experts));
     MW_TRY(mw_check_range("scoring", (int)options->scoring, 0, MW_SCORING_SIGMOID));
     MW_TRY(mw_check_range("normalize", (int)options->normalize, 0, MW_NORMALIZE_NEVER));
@@ -51,6 +51,27 @@ mw_status mw_gate_read_shape(const mw_gate_options *options, mw_gate_shape *shap
         .epsilon = options->epsilon != 0 ? options->epsilon : 1e-20,
     };
     return read_groups(options, shape);
+}
+
+static mw_status fill_size(const char *name, int64_t size, int64_t *gates)
+{
+    if (*gates && size && *gates != size)
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "%s is %" PRId64 " in the block and %" PRId64 " in its gate", name, size,
+                       *gates);
+    *gates = size ? size : *gates;
+    return MW_OK;
+}
+
+mw_status mw_gate_read_options(const mw_gate_options *given, mw_gate_shape sizes,
+                               mw_gate_shape *shape)
+{
+    mw_gate_options options;
+    MW_TRY(mw_struct_read("mw_gate_options", given, sizeof options, &options));
+    MW_TRY(fill_size("hidden_size", sizes.hidden, &options.hidden_size));
+    MW_TRY(fill_size("experts", sizes.experts, &options.experts));
+    MW_TRY(fill_size("top_k", sizes.top_k, &options.top_k));
+    return read_shape(&options, shape);
 }
 
 void mw_gate_write_terms(const mw_gate_shape *shape, char *terms, size_t bytes)

@@ -1,9 +1,23 @@
-/* The gate's tasks beside its products. Their constants are an mw_gate_shape. */
+/* The gate's tasks beside its products. Their parameters are an mw_router_params. */
 #ifndef MW_OPS_ROUTER_TASKS_H
 #define MW_OPS_ROUTER_TASKS_H
 
+#include "ops/linear/tiler.h"
 #include "ops/router/lanes.h"
 #include "ops/router/layer.h"
+
+typedef struct mw_router_params {
+    mw_gate_shape shape;
+    mw_condition when;
+} mw_router_params;
+
+/* Their first access has a row for each token. */
+static inline mw_cut mw_router_cut(const mw_task *group)
+{
+    const mw_router_params *params = group->params;
+    int64_t tokens = mw_condition_holds(group, &params->when) ? mw_task_region(group, 0).rows : 0;
+    return mw_cut_rows(group, tokens, params->shape.experts * GATE_EXPERT_WORK);
+}
 
 /* Floats in a row of scratch that has one for each expert. */
 static inline int64_t mw_gate_padded(const mw_gate_shape *shape)

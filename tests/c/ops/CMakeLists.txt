@@ -1,7 +1,7 @@
 add_library(test_moe_support STATIC cases.c scene.c trap.c)
 target_link_libraries(test_moe_support PUBLIC test_support)
 
-foreach(topic values bits arguments peers overlap workspace memory shrinking)
+foreach(topic values bits arguments peers overlap workspace memory shrinking waves)
   mw_test(moe_${topic} test_moe_${topic}.c)
   target_link_libraries(test_moe_${topic} PRIVATE test_moe_support)
 endforeach()
@@ -23,6 +23,9 @@ mw_test(mhc mhc/reference.c mhc/test_mhc.c)
 target_link_libraries(test_mhc PRIVATE test_support)
 mw_test(block test_block.c)
 target_link_libraries(test_block PRIVATE test_support)
+
+mw_test(layers test_layers.c)
+target_link_libraries(test_layers PRIVATE test_layouts)
 
 mw_test(moe_scaling test_moe_scaling.c)
 target_link_libraries(test_moe_scaling PRIVATE replay_runtime replay_cores)

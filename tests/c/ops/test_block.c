@@ -423,7 +423,7 @@ static void run_refusals(test_rank *self)
     assert_refuses(p->routing.ids, NULL, "ids", "null");
     assert_refuses(p->experts.down.data, NULL, "down is null");
     assert_refuses(p->experts.shared_up_proj.data, NULL, "shared_up_proj", "null");
-    assert_refuses(p->experts.shared_gate.dtype, MW_INT64, "shared_gate is int64");
+    assert_refuses(p->experts.shared_gate.dtype, MW_INT64, "\"shared_gate\" is int64");
     assert_refuses(p->launch.workers, -1, "workers");
     assert_true(tensor_is_poison(&p->y));
 

@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "ops/moe/jobs.h"
+#include "ops/linear/product.h"
+#include "ops/moe/layer.h"
 #include "replay/replay.h"
 #include "routing.h"
 #include "support/check.h"
@@ -33,22 +34,22 @@ typedef struct pass {
 
 static int64_t count_work(const mw_task *task, const mw_task_type *type)
 {
-    const mw_moe_layer *layer = mw_moe_layer_of(task);
+    const mw_region *tile = &task->piece;
     if (strcmp(type->name, "moe.combine") == 0)
-        return mw_moe_view(task, MOE_IDS)->rows * TOP_K * layer->shape.hidden * 16 / task->tiles;
-    mw_moe_tile tile = mw_moe_tile_of(task);
-    if (layer->job == MOE_JOB_BACK_ACTIVATION)
-        return tile.rows * tile.columns * 128;
-    if (layer->job >= MOE_JOB_W1_GRADIENT)
-        return (tile.expert_rows + WEIGHT_ROWS) * (tile.rows + GATHER_OUTPUTS) * tile.columns;
-    int64_t outputs = tile.columns * (layer->job == MOE_JOB_GATE_UP ? 2 : 1);
-    return (tile.rows + WEIGHT_ROWS) * (outputs + GATHER_OUTPUTS) *
-           mw_moe_k_size(&layer->shape, (mw_moe_job)layer->job);
+        return tile->rows * TOP_K * mw_moe_layer_of(task)->shape.hidden * 16;
+    if (!type->flops)
+        return tile->rows * mw_task_region(task, 0).columns * 64;
+    int64_t terms = (int64_t)type->flops(task) / 2 / (tile->rows * tile->columns);
+    if (strcmp(type->name, "linear.gradient") == 0)
+        return (terms + WEIGHT_ROWS) * (tile->rows + GATHER_OUTPUTS) * tile->columns;
+    const mw_product_shape *shape = &((const mw_product_params *)task->params)->shape;
+    return (tile->rows + WEIGHT_ROWS) * (tile->columns * shape->halves + GATHER_OUTPUTS) *
+           shape->k_size;
 }
 
 static mw_status model(const mw_task *task, const mw_task_type *type, int64_t *nanoseconds)
 {
-    bool writes_tables = !type->region;
+    bool writes_tables = !type->cut;
     *nanoseconds = writes_tables ? 2000 + 5 * TOP_K * mw_moe_view(task, MOE_IDS)->rows
                                  : count_work(task, type) / MULTIPLY_ADDS_A_NS;
     return writes_tables ? type->run(task) : MW_OK;

@@ -207,7 +207,7 @@ static void an_output_with_more_rows_is_refused(void **state)
     mw_argument arguments[] = {{in, {.data = values, .rows = 8}},
                                {out, {.data = values + 8, .rows = 12}}};
     assert_fails(mw_program_run(program, SPEC(mw_call, arguments, 2)), MW_ERROR_ARGUMENT,
-                 "part 2 has 0 rows in one operand");
+                 "\"out\" has 12 rows, and \"in\" has 8");
     mw_program_destroy(program);
     mw_workspace_destroy(workspace);
 }

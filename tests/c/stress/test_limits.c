@@ -172,7 +172,7 @@ static void check_graphs(test_rank *self)
 {
     (void)self;
     cap_address_space(16);
-    assert_fails(copy_in_stages(4097, 1), MW_ERROR_ARGUMENT, "4096 stages");
+    assert_fails(copy_in_stages(16385, 1), MW_ERROR_ARGUMENT, "16384 stages");
     assert_fails(copy_in_stages(1, (1 << 22) + 1), MW_ERROR_ARGUMENT, "4194305 parts", "4194304");
 }
 
@@ -196,7 +196,8 @@ static void mailboxes_that_do_not_fit_are_refused(void **state)
     assert_fails(mw_segment_create(&group, 1, 0), MW_ERROR_MEMORY, "mailboxes", "available");
 }
 
-/* Nothing is read or written, so one number stands for every tensor. */
+/* A pass that saves values has no waves. Nothing is read or written, so one number stands for every
+ * tensor. */
 static void check_tokens(test_rank *self)
 {
     float any = 0;
@@ -209,7 +210,8 @@ static void check_tokens(test_rank *self)
     for (int bits = 40; bits < 63; bits++) {
         bool is_culprit = self->rank == self->ranks - 1;
         inputs->tokens = is_culprit ? INT64_C(1) << bits : 0;
-        mw_status status = mw_moe_forward(moe, inputs, NULL, &any, NULL);
+        mw_saved *saved = NULL;
+        mw_status status = mw_moe_forward(moe, inputs, NULL, &any, &saved);
         assert_true(is_culprit ? status == MW_ERROR_MEMORY || status == MW_ERROR_ARGUMENT
                                : status == MW_ERROR_PEER);
         assert_true(strstr(mw_last_error(), "out of memory") ||

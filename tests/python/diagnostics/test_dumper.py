@@ -233,7 +233,7 @@ def test_tolerances_and_tensors_over_the_cap(tmp_path, command):
     assert large[0].max == tensors["gate_up"][0].max()
     said = command("dump", "diff", first, capped, status=1)
     assert 'input "gate_up", expert 2: the checksums differ' in said
-    assert 'stage "gate_up", output "pre-activation", expert 2, its row 0, column 0' in said
+    assert 'stage "gate_up", output "hidden", expert 2, its row 0, column 0' in said
     assert "over the size cap" in command("dump", "diff", first, capped, "--atol", 0.01, status=3)
 
 

@@ -1,14 +1,12 @@
 """The manual's C compiles, and the operator that it adds works."""
 
-import ctypes
+import os
 import subprocess
+import sys
 
 import pytest
-import torch
 
-from megaweave import _loader
-
-from .pages import ROOT, blocks, execute, read
+from .pages import ROOT, blocks, read
 
 # What the fragments take as given.
 SURROUNDINGS = """
@@ -49,26 +47,28 @@ def test_the_tutorial_quotes_its_example():
             assert "".join(statement.split()) in example
 
 
-def test_the_guide_adds_an_operator(build_dir, tmp_path, monkeypatch):
-    page = "docs/extending.md"
-    header, source = blocks(page, "c")
-    (tmp_path / "megaweave").mkdir()
-    (tmp_path / "megaweave/linear.h").write_text(header)
-    library = tmp_path / "linear.so"
-    paths = ("-I", tmp_path, "-I", ROOT / "src", "-xnone", build_dir / "libmegaweave.a", "-lm")
-    compile_c(source, "-D_GNU_SOURCE", "-shared", "-fPIC", *paths, "-o", library)
-    for verb in ("create", "destroy", "forward", "backward"):
-        name = f"mw_linear_{verb}"
-        monkeypatch.setattr(_loader.library(), name, ctypes.CDLL(library)[name], raising=False)
+# The library has the guide's node in it, and so stands in for the package's own.
+USE_SOFTCAP = """
+import sys, torch
+from megaweave import _loader
+from megaweave.graph._nodes import *
+_loader._native = _loader.native()._replace(library=ctypes.CDLL(sys.argv[1]))
+%s
+Graph.softcap = softcap
+g, x = Graph(), torch.randn(70, 33)
+y = g.compile(g.softcap(g.norm(g.input("x", 33)), 0.5))(x)
+torch.testing.assert_close(y, 0.5 * (torch.rms_norm(x, [33], eps=1e-6) / 0.5).tanh())
+"""
 
-    torch.manual_seed(0)
-    names = {}
-    execute(page, *blocks(page, "python"), names)
-    x, weight = (names[name].detach().double() for name in ("x", "weight"))
-    y = x @ weight.T
-    for found, exact in (
-        (names["y"], y),
-        (names["x"].grad, 2 * y @ weight),
-        (names["weight"].grad, 2 * y.T @ x),
-    ):
-        assert (found - exact).norm() <= 1e-5 * exact.norm()
+
+def test_the_guide_adds_an_operator(build_dir, tmp_path):
+    page = "docs/extending.md"
+    declaration, source, *_ = blocks(page, "c")
+    library = tmp_path / "softcap.so"
+    archive = ("-Wl,--whole-archive", build_dir / "libmegaweave.a", "-Wl,--no-whole-archive")
+    options = ("-D_GNU_SOURCE", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-I", ROOT / "src", "-xnone")
+    code = f'#include "megaweave/nodes.h"\n{declaration}{source}'
+    compile_c(code, *options, *archive, "-lm", "-o", library)
+    [method] = blocks(page, "python")
+    command = [sys.executable, "-c", USE_SOFTCAP % method, library]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(ROOT / "python")})

@@ -103,5 +103,9 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_chart_shows_the_current_table():
     draw = runpy.run_path(str(ROOT / "scripts/draw_chart.py"))["draw"]
-    is_current = "\n".join(draw(read("docs/performance.md"))) == read("docs/peers.svg")
-    assert is_current, "run scripts/draw_chart.py"
+    drawn, stored = (
+        re.findall(r">([^<]+)</text>", chart)
+        for chart in (draw(read("docs/performance.md")), read("docs/peers.svg"))
+    )
+    assert len(drawn) > 50
+    assert drawn == stored, "run scripts/draw_chart.py"

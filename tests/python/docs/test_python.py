@@ -178,6 +178,11 @@ def test_codegen():
     assert first == second
 
 
+def test_the_graph_in_the_tutorial(capsys):
+    assert run_page("docs/graphs.md")["y"].shape == (5, 7, 256)
+    assert "layer 0/experts/gate_up" in capsys.readouterr().out
+
+
 def test_the_plan_in_the_tutorial():
     text, drawing = run_commands(blocks("docs/graphs.md", "sh")[-1])
     [excerpt] = blocks("docs/graphs.md", "")

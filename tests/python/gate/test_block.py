@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megaweave import MegaMoe, MegaMoeExperts
-from megaweave.experts._options import ACTIVATIONS
+from megaweave._abi import ACTIVATIONS
 from support.layers import assert_same
 
 from .reference import FULL, check, make_block, make_gate, normal, results

@@ -3,6 +3,7 @@
 #define MW_OPS_MOE_CUDA_COMBINE_CUH
 
 #include "cuda/task.cuh"
+#include "ops/moe/cuda/jobs.h"
 #include "ops/moe/cuda/scratch.h"
 #include "ops/moe/traffic.h"
 

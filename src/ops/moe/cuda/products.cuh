@@ -4,8 +4,8 @@
 
 #include "cuda/task.cuh"
 #include "cuda/tiles/multiply.cuh"
+#include "ops/moe/cuda/jobs.h"
 #include "ops/moe/cuda/output.cuh"
-#include "ops/moe/jobs.h"
 
 namespace mw_moe_cuda
 {

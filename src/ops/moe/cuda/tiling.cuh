@@ -5,7 +5,7 @@
 
 #include "cuda/task.cuh"
 #include "cuda/tiles/multiply.cuh"
-#include "ops/moe/jobs.h"
+#include "ops/moe/cuda/jobs.h"
 
 namespace mw_moe_cuda
 {
