@@ -26,7 +26,7 @@ extern "C" {
  *     out = scale sigmoid(row_logits) v + addend,  rounded once
  *
  * With a weight of several experts it is a grouped product: `in` has `bounds` with a part for each,
- * and part e meets matrix e. */
+ * and part e meets matrix e. Rows outside the bounds are not written. */
 typedef struct mw_linear_spec {
     size_t size;      /* sizeof(mw_linear_spec) */
     const char *name; /* Of its stage, and of a new output. */

@@ -53,6 +53,8 @@ class Builder:
         self._inputs: list[Value] = []
         self._weights: dict[int, Bound] = {}
         self._known: dict[tuple[int, bool, bool], int] = {}
+        self._unwritten: set[int] = set()
+        self._is_compiled = False
         create = self._library.mw_graph_create
         _loader.check(create(_abi.encode(name), self._placement.size, ctypes.byref(self._handle)))
         weakref.finalize(self, self._library.mw_graph_destroy, self._handle).atexit = False
@@ -97,7 +99,9 @@ class Builder:
 
     def _output(self, name: str, like: Value, columns: int, dtype: torch.dtype | None) -> int:
         """0 leaves it to the node, which makes it float32."""
-        return 0 if dtype is None else self.tensor(name, columns, like=like, dtype=dtype)._number
+        number = 0 if dtype is None else self.tensor(name, columns, like=like, dtype=dtype)._number
+        self._unwritten.discard(number)
+        return number
 
     def _weight(
         self, name: str, tensor: Tensor | None, axes: int, *, is_sharded: bool = False, **use: bool
@@ -113,7 +117,9 @@ class Builder:
                 "one more for the experts"
             )
         key = (id(tensor), axes == 1, is_sharded)
-        if key in self._known and not use:
+        known = self._weights.get(self._known.get(key, 0))
+        # Tied weights add to one gradient.
+        if known and (known.accumulate and use["accumulate"] if use else not known.is_gradient):
             return self._known[key]
         is_grouped = tensor.dim() > axes
         path = "/".join([*self._scopes, name])
@@ -127,7 +133,7 @@ class Builder:
             experts=len(tensor) if is_grouped else 0,
             sharded=is_sharded,
         )
-        if use and any(each.source is tensor for each in self._weights.values()):
+        if known or (use and any(each.source is tensor for each in self._weights.values())):
             raise ValueError(f"{path} is a tensor that the graph uses already")
         self._weights[number] = bound
         self._known[key] = number
@@ -181,9 +187,10 @@ class Builder:
         model = self._spec(self._number(like))
         cut = {field: getattr(model, field) for field in ("parts", "grain", "bounds")}
         columns = check_size("columns", columns)
-        return self._value(
-            self._tensor(name, dtype=_dtype_code(dtype), columns=columns, like=like._number, **cut)
-        )
+        code = _dtype_code(dtype)
+        number = self._tensor(name, dtype=code, columns=columns, like=like._number, **cut)
+        self._unwritten.add(number)
+        return self._value(number)
 
     def stage(
         self,
@@ -218,6 +225,7 @@ class Builder:
             scratch_bytes=scratch_bytes,
         )
         self._call("stage", spec)
+        self._unwritten -= {value._number for value in writes}
 
     def _port(self, value: Value) -> Port:
         """Follows `like` to the inputs that give an output its rows and its dtype."""
@@ -231,8 +239,9 @@ class Builder:
             typed = typed_spec.like
             typed_spec = self._spec(typed)
         dtype = _TORCH_DTYPES.get(typed_spec.dtype)
+        shape = value.columns, spec.rows, number, factor
         return Port(
-            value.name, value._number, value.columns, spec.rows, number, factor, dtype, typed
+            value.name, value._number, *shape, dtype, typed, self._spec(value._number).bounds
         )
 
     def compile(self, *outputs: Value, wave_tokens: int | None = None) -> Program:
@@ -241,14 +250,23 @@ class Builder:
         With `wave_tokens`, a call with more rows in the first input makes several launches, which
         bounds the workspace. The graph must then treat each of those rows by itself.
         """
+        if self._is_compiled:
+            raise ValueError("the graph has been compiled already")
         ports = [self._port(value) for value in outputs if self._number(value)]
+        inputs = [self._port(value) for value in self._inputs]
+        for port in ports:
+            if port.number in self._unwritten:
+                raise ValueError(f"no stage writes the output {port.name}")
         for number in dict.fromkeys(port.number for port in ports):
             self._call("output", number)
         if wave_tokens is not None:
             check_size("wave_tokens", wave_tokens)
             if not self._inputs or any(each.is_gradient for each in self._weights.values()):
                 raise ValueError("waves need an input, and cannot sum a gradient")
+            for port in inputs:
+                if port.bounds or not (port.rows or port.origin == inputs[0].number):
+                    raise ValueError(f"for waves, {port.name} must be `like` the first input")
         image = ctypes.c_void_p()
         _loader.check(self._library.mw_graph_compile(self._handle, ctypes.byref(image)))
-        inputs = [self._port(value) for value in self._inputs]
+        self._is_compiled = True
         return Program(image, self._placement, inputs, ports, self._weights, wave_tokens or 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,17 @@ from megaweave.graph._weights import Bound
 DTYPES = {**_launch.DTYPES, torch.bool: _abi.Dtype.BYTE.value}
 
 
+_programs: weakref.WeakSet["Program"] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    for program in _programs:
+        program._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
 class Port(NamedTuple):
     """An input or an output. The numbers are those of the graph's tensors."""
 
@@ -30,6 +42,7 @@ class Port(NamedTuple):
     factor: int
     dtype: torch.dtype | None  # Or that of the input `typed_like`.
     typed_like: int
+    bounds: int
 
 
 def _argument(number: int, matrix: Tensor) -> Any:
@@ -63,8 +76,9 @@ class Program:
         self._written = [each.source for each in weights.values() if each.is_gradient]
         # A call must not run on weights that another is about to let go of.
         self._lock = threading.RLock()
+        _programs.add(self)
         self._workspace: Workspace | None = None
-        self._addresses: list[int] | None = None
+        self._places: list[Any] | None = None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Program cannot be copied or pickled: build its graph again")
@@ -90,12 +104,12 @@ class Program:
             self._close()
         self._close = weakref.finalize(self, library.mw_program_destroy, handle)
         self._close.atexit = False
-        self._workspace, self._handle, self._addresses = workspace, handle, None
+        self._workspace, self._handle, self._places = workspace, handle, None
 
     def _bind(self) -> None:
         """Once, and again when a weight has moved, as after `module.to(dtype)`."""
-        addresses = [each.address() for each in self._weights.values()]
-        if addresses == self._addresses:
+        places = [each.place() for each in self._weights.values()]
+        if places == self._places:
             return
         held = [each.local(self._placement) for each in self._weights.values()]
         arguments = [
@@ -106,7 +120,7 @@ class Program:
         ]
         array = (_abi.Argument * len(arguments))(*arguments)
         _loader.check(_loader.library().mw_program_bind(self._handle, array, len(arguments)))
-        self._held, self._addresses = held, addresses
+        self._held, self._places = held, places
 
     def _match(self, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> dict[int, Tensor]:
         names = [port.name for port in self._inputs]
@@ -147,6 +161,12 @@ class Program:
                 raise ValueError(
                     f"{port.name} has {rows[port.number]} rows, and needs {rows[port.origin]}"
                 )
+            if port.bounds in matrices:
+                edges = matrices[port.bounds].flatten().tolist()
+                if edges != sorted(edges) or (edges[0], edges[-1]) != (0, rows[port.number]):
+                    raise ValueError(
+                        f"the bounds of {port.name} must rise from 0 to its {rows[port.number]} rows"
+                    )
         made = {port.number: self._new_output(port, given, rows) for port in self._outputs}
         matrices |= {number: each.view(-1, each.shape[-1]) for number, each in made.items()}
         return matrices, [made[port.number] for port in self._outputs]

@@ -24,9 +24,11 @@ class Bound:
     is_gradient: bool = False
     accumulate: bool = False
 
-    def address(self) -> int:
+    def place(self) -> tuple[Any, ...]:
+        """It must be bound again when this changes."""
         source = self.source
-        return (source._local if isinstance(source, ExpertShard) else source).data_ptr()
+        local = source._local if isinstance(source, ExpertShard) else source
+        return local.data_ptr(), local.dtype, local.shape, local.stride()
 
     def local(self, placement: Placement) -> Tensor:
         """What this rank reads. It keeps the memory alive."""

@@ -135,6 +135,13 @@ def _save_pretrained(stock: Method, model: nn.Module, *args: Any, **kwargs: Any)
         return stock(*call.args, **call.kwargs)
 
 
+@_stands_in_for("peft.peft_model", "PeftModel", "save_pretrained")
+def _save_adapter(stock: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Its `modules_to_save` may be experts."""
+    with _gathered(_in_saved_model(model), True, "save_pretrained"):
+        return stock(model, *args, **kwargs)
+
+
 def _check_whole(state: dict[str, Any], model: nn.Module) -> None:
     for key, shard in model.state_dict().items():
         if isinstance(shard, ExpertShard) and key in state and len(state[key]) != len(shard):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
@@ -151,6 +152,11 @@ class ExpertShard(Tensor):
     def __create_write_items__(self, name: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
+        if _savers() < self._share.placement.size:
+            raise ValueError(
+                f"{name} holds {self._share}, but this checkpoint is written by fewer ranks. Save "
+                "on all of them, in a torch.distributed group and without no_dist"
+            )
         properties = metadata.TensorProperties(self.dtype, requires_grad=self.requires_grad)
         return [
             planner.WriteItem(
@@ -163,6 +169,17 @@ class ExpertShard(Tensor):
 
     def __get_tensor_shard__(self, _: object) -> Tensor:
         return self._local
+
+
+def _savers() -> float:
+    """The ranks in the checkpoint that is being planned. It checks that chunks cover their tensor
+    only if there are several, and does not tell a tensor their number."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_saver = frame.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint")
+        if is_saver and "distW" in frame.f_locals:
+            return int(frame.f_locals["distW"].get_world_size())
+    return float("inf")
 
 
 class _ToLocal(torch.autograd.Function):

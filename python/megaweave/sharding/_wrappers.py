@@ -4,12 +4,14 @@ A wrapper such as DistributedDataParallel keeps the other parameters the same on
 averages their gradients. It must leave the shards alone, whose gradients need the same scale.
 """
 
+import ctypes
 import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping as _composed
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,6 +26,10 @@ _IN_DDP, _IN_FSDP = "_megaweave_in_ddp", "_is_fsdp_managed_module"
 _REPLICATED = "_megaweave_replicated"
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+# By a module's id.
+_parents: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+# For each layer: how many wrappers there were when it last looked for one in its model.
+_looked: weakref.WeakKeyDictionary[nn.Module, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 class ScaleGradient(torch.autograd.Function):
@@ -49,18 +55,54 @@ def is_wrapped(module: nn.Module) -> bool:
     return any(module is inner for wrapper in _wrappers for inner in wrapper.modules())
 
 
-def check_fsdp(module: nn.Module, ranks: int) -> None:
-    if getattr(module, _IN_FSDP, False) and dist.get_world_size() != ranks:
+def _check_world(ranks: int) -> None:
+    if dist.get_world_size() != ranks:
         raise ValueError(
-            f"FSDP runs in a world of {dist.get_world_size()} ranks, but the experts are sharded "
-            f"over {ranks}. Nothing would keep the copies of an expert the same"
+            f"FSDP or its like runs in a world of {dist.get_world_size()} ranks, but the experts "
+            f"are sharded over {ranks}. Nothing would keep the copies of an expert the same"
         )
+
+
+def check_fsdp(module: nn.Module, ranks: int) -> None:
+    if getattr(module, _IN_FSDP, False):
+        _check_world(ranks)
+
+
+def _outermost(module: nn.Module) -> nn.Module:
+    seen = {module}
+    while (parent := _parents.get(id(module))) is not None and parent not in seen:
+        if not any(child is module for child in parent.children()):
+            break
+        seen.add(module := parent)
+    return module
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _averages(address: int) -> bool:
+    """Takes a layer's id, which the compiler can pass. `fully_shard` and `replicate` have no hook,
+    and may be applied to the layer's neighbours alone, so this looks through its whole model."""
+    module: nn.Module = ctypes.cast(address, ctypes.py_object).value
+    if getattr(module, _IN_DDP, False) or getattr(module, _IN_FSDP, False):
+        return True
+    count = len(_composed), len(_wrappers)
+    if _looked.get(module, (0, 0)) == count:
+        return False
+    if is_wrapped(module):
+        raise ValueError("shard the experts before wrapping the model in DistributedDataParallel")
+    own = {module, *_outermost(module).parameters()}
+    wrappers = (*_composed, *_wrappers)
+    if any(not own.isdisjoint((*each.modules(), *each.parameters())) for each in wrappers):
+        _check_world(module._layer.placement.size)  # type: ignore[union-attr, arg-type]
+        setattr(module, _IN_DDP, True)
+        return True
+    _looked[module] = count
+    return False
 
 
 def averaged(module: nn.Module, placement: Placement, weights: Tensors) -> Tensors:
     """The experts' weights for a call of `module`, a layer on several ranks. It sums their
-    gradients over the ranks, and inside a wrapper that sum must be a mean."""
-    if not (getattr(module, _IN_DDP, False) or getattr(module, _IN_FSDP, False)):
+    gradients over the ranks, and beside a wrapper that sum must be a mean."""
+    if not _averages(id(module)):
         return weights
     check_fsdp(module, placement.size)
     if any(getattr(each, _REPLICATED, False) for each in weights):
@@ -89,6 +131,7 @@ def _keep_shards_out_of_ddp(parent: nn.Module, name: str, module: nn.Module | No
     DDP also reads names to ignore from the model, but those are wrong as soon as something else,
     such as torch.compile, stands between the two.
     """
+    _parents[id(module)] = parent
     if not isinstance(parent, DistributedDataParallel) or name != "module" or module is None:
         return
     ranks = sorted(dist.get_process_group_ranks(parent.process_group))

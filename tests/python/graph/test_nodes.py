@@ -2,7 +2,9 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import pickle
+import threading
 
 import pytest
 import torch
@@ -93,12 +95,12 @@ def test_linear_backward_dense_and_grouped(counts, in_out):
         close(sums[expert], dy[part].double().sum(0))
 
 
-@pytest.mark.parametrize("edges", [[0, 3, 9], [-2, 3, 8], [0, 6, 4]])
-def test_bounds_outside_the_rows_are_refused(edges):
+@pytest.mark.parametrize("edges", [[0, 3, 9], [-2, 3, 8], [0, 6, 4], [0, 3, 5], [2, 4, 8]])
+def test_bounds_that_do_not_cover_the_rows_are_refused(edges):
     g = Graph()
     rows = g.input("x", 4, bounds=g.input("bounds", 1, dtype=torch.int64, rows=3))
     program = g.compile(g.linear(rows, torch.randn(2, 5, 4)))
-    with pytest.raises(ValueError, match="part . needs|-1 tiles"):
+    with pytest.raises(ValueError, match="must rise from 0 to its 8 rows"):
         program(torch.tensor(edges), torch.randn(8, 4))
 
 
@@ -255,3 +257,50 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match='in "a/b": stage "up": "x" has 8 columns, and needs 7'):
         with g.scope("a"), g.scope("b"):
             g.linear(x, torch.randn(3, 7), name="up")
+
+
+def test_a_weight_that_changes_at_its_address_is_bound_again():
+    g, weight, x = Graph(), torch.randn(8, 8), torch.randn(3, 8)
+    program = g.compile(g.linear(g.input("x", 8), weight))
+    program(x)
+    weight.t_()
+    close(program(x), x.double() @ weight.double().T)
+    weight.data = weight.data[:4]
+    with pytest.raises(ValueError, match="had shape"):
+        program(x)
+
+
+def test_tied_weights_add_to_one_gradient():
+    g, total, x = Graph(), torch.zeros(4, 4), torch.randn(3, 4)
+    rows = g.input("x", 4)
+    for _ in range(2):
+        g.linear_gradient(rows, rows, total, accumulate=True)
+    g.compile()(x)
+    close(total, 2 * x.double().T @ x.double())
+
+
+def test_what_could_never_run_does_not_compile():
+    g = Graph()
+    x, y = g.input("x", 4), g.input("y", 4)
+    total = g.add(x, y)
+    with pytest.raises(ValueError, match="no stage writes the output t"):
+        g.compile(g.tensor("t", 4, like=x))
+    with pytest.raises(ValueError, match="y must be `like`"):
+        g.compile(wave_tokens=16)
+    g.compile(total)
+    with pytest.raises(ValueError, match="compiled already"):
+        g.compile(total)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_can_call_what_another_thread_was_calling():
+    g = Graph()
+    program = g.compile(g.copy(g.input("x", 4)))
+    holder = threading.Thread(target=program._lock.acquire)
+    holder.start()
+    holder.join()
+    child = multiprocessing.get_context("fork").Process(target=program, args=[torch.ones(1, 4)])
+    child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
