@@ -6,6 +6,7 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/megaweave
 VENV := $(CACHE)/venv
 export CUTLASS_DIR ?= $(CACHE)/cutlass
 export MW_UCX_VERSIONS ?= $(CACHE)/ucx
+export LLAMA_DIR ?= $(CACHE)/llama
 PYTHON = $(VENV)/bin/python
 CLANG = -DCMAKE_C_COMPILER=clang-14 -DCMAKE_CXX_COMPILER=clang++-14
 
@@ -67,6 +68,7 @@ test-c: tools-test
 
 test-python: tools-test native
 	$(call set_up_python,test)
+	@scripts/install-llama "$(LLAMA_DIR)" "$(PYTHON)"
 	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest $(ARGS)
 
 test-oldest: VENV := $(VENV)-oldest
@@ -109,6 +111,10 @@ stress: tools-test native
 bench: native
 	@scripts/install-system bench
 	$(call set_up_python,bench)
+	@# A peer that exists for x86-64 alone. What it depends on is for GPUs.
+	-@"$(PYTHON)" -m pip install --quiet --no-deps kt-kernel==0.7.2
+	@scripts/install-llama "$(LLAMA_DIR)" "$(PYTHON)" llama-bench llama-batched-bench \
+		llama-perplexity llama-quantize
 	$(call build,$(BUILD),-DMW_BENCH=ON,all)
 	PYTHONPATH="$(CURDIR)/python" "$(PYTHON)" bench/run.py --build $(BUILD) $(ARGS)
 	$(if $(ARGS),,bench/shmem/run $(BUILD))

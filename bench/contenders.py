@@ -19,13 +19,14 @@ from workload import GPT_OSS_ALPHA, GPT_OSS_LIMIT, Call, Layer, Shape
 class Megaweave:
     name = "Megaweave"
 
-    def __init__(self, shape: Shape, group: Any = None) -> None:
+    def __init__(self, shape: Shape, group: Any = None, precision: str | None = None) -> None:
         from megaweave import MegaMoeExperts
 
         self.module = MegaMoeExperts(
             *(shape.hidden, shape.intermediate, shape.experts, shape.top_k, group),
             activation="gpt_oss" if shape.is_gpt_oss else "swiglu",
             interleaved=shape.interleaved,
+            precision=precision,
         )
 
     def __call__(self, call: Call) -> tuple[Tensor, ...]:

@@ -37,9 +37,9 @@ class Ggml:
 
     name = "ggml"
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, tokens: int) -> None:
+    def __init__(self, shape: Shape, dtype: torch.dtype | str, tokens: int) -> None:
         H, I, E, K, T = shape.hidden, shape.intermediate, shape.experts, shape.top_k, tokens
-        kind = KINDS[dtype]
+        kind = KINDS.get(dtype) if dtype in KINDS else getattr(ggml, f"GGML_TYPE_{dtype.upper()}")
         self.context = context = ggml.ggml_init(ggml.ggml_init_params(4 << 20, None, True))
         self.weights = (
             ggml.ggml_new_tensor_3d(context, kind, H, 2 * I, E),
@@ -90,7 +90,7 @@ class Ggml:
 
     def __call__(self, call: Call) -> tuple[Tensor, ...]:
         for tensor, weight in zip(self.weights, call.layer.weights[:2], strict=True):
-            tensor.contents.data = weight.data_ptr()
+            tensor.contents.data = getattr(weight, "blocks", weight).data_ptr()
         for tensor, bias in zip(self.biases, call.layer.weights[2:], strict=True):
             if bias.data_ptr() not in self.wide_biases:
                 self.wide_biases[bias.data_ptr()] = bias.float()

@@ -91,9 +91,10 @@ static void forward(const mw_kernels *kernels, setting s, const char *weights, r
                     .out = r.wide,
                     .weight_stride = dot ? h : 2 * i,
                     .out_stride = 2 * i};
-    mw_microkernel_find(kernels, p.weight_dtype, p.form)
+    mw_microkernel_find(kernels, p.weight_dtype, p.form, MW_PRECISION_FLOAT32)
         ->pack(&p, &(mw_rows){.base = r.x, .stride = h, .dtype = s.dtype}, r.packed);
-    mw_microkernel_find(kernels, p.weight_dtype, p.form)->multiply(&p, r.packed, r.scratch);
+    mw_microkernel_find(kernels, p.weight_dtype, p.form, MW_PRECISION_FLOAT32)
+        ->multiply(&p, r.packed, r.scratch);
     for (int64_t row = 0; row < s.rows; row++)
         kernels->activate(&(mw_activation){.limit = INFINITY},
                           &(mw_gated){r.wide + 2 * row * i, r.wide + (2 * row + 1) * i, 1, i},
@@ -102,9 +103,10 @@ static void forward(const mw_kernels *kernels, setting s, const char *weights, r
     p.columns = p.out_stride = h;
     p.weights = weights + 2 * i * h * size;
     p.weight_stride = dot ? i : h;
-    mw_microkernel_find(kernels, p.weight_dtype, p.form)
+    mw_microkernel_find(kernels, p.weight_dtype, p.form, MW_PRECISION_FLOAT32)
         ->pack(&p, &(mw_rows){.base = r.narrow, .stride = i}, r.packed);
-    mw_microkernel_find(kernels, p.weight_dtype, p.form)->multiply(&p, r.packed, r.scratch);
+    mw_microkernel_find(kernels, p.weight_dtype, p.form, MW_PRECISION_FLOAT32)
+        ->multiply(&p, r.packed, r.scratch);
 }
 
 static void add_gradients(const mw_kernels *kernels, setting s, char *weights, room r)

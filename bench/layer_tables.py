@@ -157,7 +157,8 @@ class Rows:
     def __init__(self, options: Namespace, training: bool) -> None:
         self.options = options
         self.target = TRAINING_TARGET if training else FORWARD_TARGET
-        self.peers = [name for name in options.peers if not (training and name == "ggml")]
+        absent = ("kt", "ggml") if training else ("kt",)
+        self.peers = [name for name in options.peers if name not in absent]
         self.limits = Limits(options.build)
         self.rates: list[tuple[float, float]] = []
 

@@ -15,8 +15,12 @@ from workload import DTYPES, LAYOUTS, ROUTINGS, SHAPES
 
 # Each table is the function of that name in its module.
 TABLES = {
+    "llama": "llama_tables",
+    "large": "llama_tables",
+    "divergence": "llama_tables",
     "forward": "layer_tables",
     "backward": "layer_tables",
+    "packed": "packed_table",
     "model": "model_tables",
     "step": "model_tables",
     "ranks": "rank_tables",
@@ -35,7 +39,7 @@ TABLES = {
     "replay": "runtime_tables",
 }
 
-PEERS = ("transformers", "loop", "ggml")
+PEERS = ("transformers", "loop", "ggml", "kt")
 
 
 def positive(text: str) -> int:
@@ -56,6 +60,7 @@ def parse() -> argparse.Namespace:
         ("routing", ROUTINGS),
     ):
         add(f"--{name}", nargs="+", choices=list(choices), help="default: each table's own")
+    add("--format", nargs="+", help="of quantised weights (default: each shape's own)")
     add("--tokens", nargs="+", type=positive, help="tokens a rank (default: each table's own)")
     add("--rounds", type=positive, default=11, help="samples of each contender (default: 11)")
     add("--threads", type=positive, default=torch.get_num_threads(), help="default: PyTorch's")
@@ -78,7 +83,7 @@ def describe(options: argparse.Namespace) -> str:
     _loader.check(_loader.library().mw_instruction_set(ctypes.byref(name)))
     parts = [f"Megaweave on {(name.value or b'').decode()} with {options.threads} threads"]
     parts += [f"{p} {importlib.metadata.version(p)}" for p in ("torch", "transformers")]
-    if "ggml" in options.peers and "forward" in options.table:
+    if "ggml" in options.peers and {"forward", "packed"} & set(options.table):
         parts.append(importlib.import_module("ggml_peer").describe())
     return "; ".join(parts)
 

@@ -48,6 +48,7 @@ PUBLIC = {
     "adapter": "diagnostics",
     "diagnostics": "diagnostics",
     "moe": "ops",
+    "decoder": "ops",
     "nodes": "ops",
     "stages": "ops",
     "megaweave": "ops",

@@ -12,6 +12,7 @@
 #include "megaweave/activation.h"
 #include "megaweave/adapter.h"
 #include "megaweave/block.h"
+#include "megaweave/decoder.h"
 #include "megaweave/diagnostics.h"
 #include "megaweave/dtype.h"
 #include "megaweave/gate.h"

@@ -46,6 +46,8 @@ typedef struct mw_moe_options {
     /* A forward pass that saves nothing works in waves of at most so many tokens, with a launch for
      * each and the same bits. 0: as many as need about 360 MiB, or give each expert 128 rows. */
     int64_t wave_tokens;
+    int separate_up; /* `gate_up` has the gate outputs alone, and `up` the others. */
+    mw_precision precision;
 } mw_moe_options;
 
 typedef mw_strides mw_moe_strides;
@@ -69,7 +71,9 @@ typedef struct mw_moe_inputs {
     mw_moe_parameter down;         /* W2 */
     mw_moe_parameter gate_up_bias; /* b1 [E, 2I], or null data */
     mw_moe_parameter down_bias;    /* b2 [E, H], or null data */
-    int recompute; /* Keep no pre-activation values: the backward pass computes them again. */
+    int recompute;       /* Keep no pre-activation values: the backward pass computes them again. */
+    mw_moe_parameter up; /* With `separate_up`. Each weight may have a format of its own. */
+    mw_moe_parameter up_bias;
 } mw_moe_inputs;
 
 /* Where the gradient of a weight or a bias goes. It has its parameter's shape and any float dtype,
@@ -88,7 +92,9 @@ enum {
     MW_MOE_WANT_GATE_UP = 4,
     MW_MOE_WANT_DOWN = 8,
     MW_MOE_WANT_GATE_UP_BIAS = 16,
-    MW_MOE_WANT_DOWN_BIAS = 32
+    MW_MOE_WANT_DOWN_BIAS = 32,
+    MW_MOE_WANT_UP = 64,
+    MW_MOE_WANT_UP_BIAS = 128
 };
 
 typedef struct mw_moe_gradients {
@@ -100,6 +106,8 @@ typedef struct mw_moe_gradients {
     mw_moe_gradient down;
     mw_moe_gradient gate_up_bias;
     mw_moe_gradient down_bias;
+    mw_moe_gradient up;
+    mw_moe_gradient up_bias;
 } mw_moe_gradients;
 
 /* Not collective. */

@@ -17,6 +17,7 @@
 #include "megaweave/gate.h"
 #include "megaweave/graph.h"
 #include "megaweave/mhc.h"
+#include "megaweave/weight.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -37,7 +38,8 @@ typedef struct mw_linear_spec {
     int transposed; /* in weight, which makes the gradient of an input from that of an output. */
 
     /* The weight has all gate outputs and then all up ones, or with `interleaved` g0 u0 g1 u1. With
-     * an `up_weight`, it has the gate outputs alone. */
+     * an `up_weight`, it has the gate outputs alone, and so has the bias unless it is interleaved.
+     */
     const mw_activation *activation; /* Or null. */
     int interleaved;
     mw_tensor up_weight;
@@ -48,6 +50,7 @@ typedef struct mw_linear_spec {
     mw_tensor row_logits; /* float32 [rows, 1], or 0 */
     mw_tensor addend;     /* Or 0. With `out` itself, the product accumulates. */
     int background;       /* See mw_stage_spec. */
+    mw_precision precision;
 } mw_linear_spec;
 
 /* The gradients of a linear node's parameters: dy^T in, and the sum of the rows of dy. */
@@ -98,6 +101,7 @@ typedef struct mw_experts_spec {
     int interleaved;
     mw_tensor addend; /* float32 [T, H], or 0: the last term of each sum. It may be `out`. */
     mw_tensor out;
+    mw_precision precision;
 } mw_experts_spec;
 
 /* What passes from one boundary of mhc.h to the next, with a row for each token. */

@@ -62,6 +62,9 @@ typedef struct mw_task_type {
     /* For stages that are `cut`, on the CPU. `group` has no tile and no scratch, and its regions
      * are the group's shares. Other workers wait for the result, so it must be quick. */
     mw_cut (*cut)(const mw_task *group);
+
+    /* Optional, for the profiler: the bytes of weights or of a cache that this tile reads. */
+    double (*bytes)(const mw_task *task);
 } mw_task_type;
 
 /* Copies `type` into the process's table, for good. Registering the same again does nothing, and

@@ -1,4 +1,4 @@
-"""A megakernel runtime for expert-parallel Mixture-of-Experts layers.
+"""A megakernel runtime that runs and fine-tunes Mixture-of-Experts models.
 
 Importing this package imports neither torch nor the native library: each is loaded at first use.
 """
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from megaweave.gate import MegaGate as MegaGate
     from megaweave.mhc import MegaMhc as MegaMhc
     from megaweave.mhc import MegaMhcHead as MegaMhcHead
+    from megaweave.packed import PackedTensor as PackedTensor
     from megaweave.sharding import ExpertShard as ExpertShard
 
 _EXPORTS = {
@@ -25,6 +26,7 @@ _EXPORTS = {
     "MegaMoe": "megaweave.block",
     "MegaMoeExperts": "megaweave.experts",
     "NativeComponentUnavailableError": "megaweave._errors",
+    "PackedTensor": "megaweave.packed",
 }
 
 __all__ = list(_EXPORTS)

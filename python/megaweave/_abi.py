@@ -69,6 +69,7 @@ class Dtype(enum.IntEnum):
     INT32 = 3
     INT64 = 4
     BYTE = 5
+    E8M0 = 6
     ANY_DTYPE = 255
 
 
@@ -90,6 +91,8 @@ class ElementwiseOp(enum.IntEnum):
     ACTIVATE = 3
 
 
+CACHE_PAGE = 32
+
 # In the order of their C enums.
 ACTIVATIONS = (
     "swiglu",
@@ -100,6 +103,7 @@ ACTIVATIONS = (
     "swiglu_softcap",
     "geglu_erf",
 )
+PRECISIONS = (None, "fp32", "int8", "bf16")
 LAYOUTS = ("out_in", "in_out")
 SCORINGS = ("sqrtsoftplus", "softmax", "sigmoid")
 GROUP_SCORES = ("top2", "max")
@@ -112,6 +116,8 @@ Scales = _plain("mw_scales", data=pointer, dtype=c_int, block_outputs=c_int64,
                 block_inputs=c_int64, strides=Strides)
 Weight = _plain("mw_weight", data=pointer, dtype=c_int, strides=Strides, layout=c_int,
                 scales=Scales)
+FormatTraits = _plain("mw_format_traits", dtype=c_int, **_all(c_int64, "block block_bytes group"),
+                      has_scales=c_int)
 Activation = _plain("mw_activation", kind=c_int, **_all(c_float, "limit alpha up_limit"))
 Team = _plain("mw_team", run=pointer, context=pointer)
 Cancel = _plain("mw_cancel", poll=pointer, context=pointer)
@@ -155,14 +161,14 @@ _ROUTED = "gate_up down gate_up_bias down_bias"
 _SHARED = "shared_gate_proj shared_up_proj shared_down_proj shared_gate"
 _SIZES = _all(c_int64, "hidden_size intermediate_size experts top_k")
 MoeOptions = _sized("mw_moe_options", name=text, **_SIZES, activation=Activation, interleaved=c_int,
-                    wave_tokens=c_int64)
+                    wave_tokens=c_int64, separate_up=c_int, precision=c_int)
 MoeInputs = _sized("mw_moe_inputs", tokens=c_int64, x=pointer, x_stride=c_int64, ids=pointer,
                    routing_weights=pointer, **_all(c_int, "dtype ids_dtype routing_dtype layout"),
-                   **_all(Weight, _ROUTED), recompute=c_int)
+                   **_all(Weight, _ROUTED), recompute=c_int, up=Weight, up_bias=Weight)
 MoeGradient = _plain("mw_moe_gradient", data=pointer, dtype=c_int, accumulate=c_int,
                      strides=Strides)
 MoeGradients = _sized("mw_moe_gradients", wanted=c_uint, x=pointer, routing_weights=pointer,
-                      **_all(MoeGradient, _ROUTED))
+                      **_all(MoeGradient, f"{_ROUTED} up up_bias"))
 BlockOptions = _sized("mw_block_options", name=text, **_SIZES, shared_size=c_int64,
                       activation=Activation, interleaved=c_int, shared_gate=c_int,
                       gate=ctypes.POINTER(GateOptions), wave_tokens=c_int64)
@@ -187,7 +193,7 @@ MhcGradients = _sized("mw_mhc_gradients",
 LinearSpec = _sized("mw_linear_spec", name=text, **_all(c_int, "in_ weight bias out transposed"),
                     activation=ctypes.POINTER(Activation),
                     **_all(c_int, "interleaved up_weight up_bias pre_activation"), scale=c_float,
-                    **_all(c_int, "row_logits addend background"))
+                    **_all(c_int, "row_logits addend background precision"))
 LinearGradientSpec = _sized("mw_linear_gradient_spec", name=text,
                             **_all(c_int, "in_ dy weight bias"))
 NormSpec = _sized("mw_norm_spec", name=text, **_all(c_int, "in_ weight bias out"), epsilon=c_float,
@@ -199,12 +205,21 @@ RouterSpec = _sized("mw_router_spec", name=text, options=ctypes.POINTER(GateOpti
 RouterOutputs = _plain("mw_router_outputs", **_all(c_int, "logits weights ids"))
 ExpertsSpec = _sized("mw_experts_spec", name=text,
                      **_all(c_int, f"x ids weights {_ROUTED} up up_bias"), activation=Activation,
-                     **_all(c_int, "interleaved addend out"))
+                     **_all(c_int, "interleaved addend out precision"))
 MhcState = _plain("mw_mhc_state", **_all(c_int, _STATE))
 MhcSpec = _sized("mw_mhc_spec", name=text, options=ctypes.POINTER(MhcOptions), block_output=c_int,
                  state=MhcState, **_all(c_int, "phi alpha bias norm_weight"), new_state=MhcState,
                  block_input=c_int)
 MhcNodeOutputs = _plain("mw_mhc_node_outputs", state=MhcState, block_input=c_int)
+EmbeddingSpec = _sized("mw_embedding_spec", name=text, ids=c_int, table=c_int, scale=c_float)
+AnglesSpec = _sized("mw_angles_spec", name=text, positions=c_int, frequencies=c_int, scale=c_float)
+RopeSpec = _sized("mw_rope_spec", name=text, in_=c_int, angles=c_int, head_size=c_int64,
+                  first=c_int64, interleaved=c_int, norm_weight=c_int, epsilon=c_float,
+                  limit=c_float)
+AttentionSpec = _sized("mw_attention_spec", name=text,
+                       **_all(c_int, "queries keys values slots cache"), heads=c_int64,
+                       key_heads=c_int64, scale=c_float, window=c_int64,
+                       **_all(c_int, "sinks latent_weight precision"))
 # fmt: on
 
 

@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 from megaweave import _compiled, _plain
 from megaweave._errors import Error
+from megaweave._launch import seen_by_torch
 from megaweave._operator import Flags, Operator, Tensors
 from megaweave.sharding._tensor import to_local
 
@@ -31,7 +32,8 @@ class _Launch(torch.autograd.Function):
         ctx: Any, settings: tuple[Operator, Flags, Any], _anchor: Tensor | None, *operands: Any
     ) -> tuple[Tensor, ...]:
         operator, flags, _ = ctx.settings = settings
-        outputs, ticket = operator.forward(operands, flags, True)
+        with seen_by_torch(operator.title):
+            outputs, ticket = operator.forward(operands, flags, True)
         ctx.set_materialize_grads(False)
         saved = (ticket, *[outputs[i] for i in operator.kept], *operator.saved_operands(operands))
         ctx.forms = _plain.forms(saved)
@@ -57,7 +59,8 @@ class _Launch(torch.autograd.Function):
                 raise Error(f"to trace the backward pass of {operator.title}, trace its call too")
             operands, kept = operator.settle(operands), operator.settle(kept, "a saved output")
             gradients = operator.settle(given, "an output's gradient")
-        found = backward(operands, flags, kept, saved[0], gradients, ctx.needs_input_grad[2:])
+        with seen_by_torch(f"{operator.title} backward"):
+            found = backward(operands, flags, kept, saved[0], gradients, ctx.needs_input_grad[2:])
         if torch.is_grad_enabled():
             found = [
                 each if each is None else _Final.apply(operator.title, each, *given, *operands)
@@ -94,7 +97,8 @@ def call(operator: Operator, operands: Tensors, flags: Flags) -> Tensors:
         # Autograd refuses a dual tensor, whose tangent a plain call would drop.
         outputs = _Launch.apply((operator, flags, operator.backward), None, *operands)
     else:
-        outputs = operator.forward(operands, flags, False)[0]
+        with seen_by_torch(operator.title):
+            outputs = operator.forward(operands, flags, False)[0]
     return outputs
 
 

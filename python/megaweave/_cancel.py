@@ -5,12 +5,13 @@ library to stop, and `reraise` raises that exception once the call has returned.
 """
 
 import collections
+import contextlib
 import ctypes
 import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _caught: list[BaseException] = []
 
@@ -41,12 +42,21 @@ _watchers: dict[int | None, Iterator[int]] = collections.defaultdict(
 def _arm() -> None:
     watcher = _watch()
     next(watcher)
-    _watchers.clear()
     # A handler may itself wait in the library, and so poll the hook from inside the generator.
     running = iter(functools.partial(getattr, watcher, "gi_running"), None)
     answers = map(next, map((watcher, itertools.repeat(0)).__getitem__, running))
     # A second signal can end the generator while it handles the first.
     _watchers[threading.main_thread().ident] = itertools.chain(answers, itertools.repeat(1))
+
+
+@contextlib.contextmanager
+def when(is_cancelled: Callable[[], bool]) -> Iterator[None]:
+    """Inside, this thread's calls fail once `is_cancelled`. It is not for the main thread."""
+    _watchers[threading.get_ident()] = map(int, iter(is_cancelled, None))
+    try:
+        yield
+    finally:
+        _watchers.pop(threading.get_ident(), None)
 
 
 def reraise() -> None:
@@ -58,6 +68,7 @@ def reraise() -> None:
 
 
 _arm()
+os.register_at_fork(after_in_child=_watchers.clear)
 os.register_at_fork(after_in_child=_arm)
 
 # Built from C callables alone, so that no Python frame is entered on the way to the generator.

@@ -1,5 +1,6 @@
 """The options of a launch under PyTorch: its threads are the workers, and Ctrl-C cancels."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -40,3 +41,13 @@ def options() -> bytes:
 def options_on(stream: int) -> bytes:
     """The same for a CUDA stream."""
     return bytes(_abi.LaunchOptions(cancel=(_cancel.HOOK,), stream=stream))
+
+
+_UNSEEN = contextlib.nullcontext()
+
+
+def seen_by_torch(name: str) -> contextlib.AbstractContextManager[object]:
+    """A range for torch.profiler, if that is recording."""
+    if torch.autograd._profiler_enabled():
+        return torch.profiler.record_function(f"megaweave::{name}")
+    return _UNSEEN

@@ -13,6 +13,8 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 _CLASSES = (Tensor, torch.nn.Parameter)
+# Their memory is in tensors that they hold, and an operator that cannot read it refuses them.
+PACKED_CLASSES: list[type] = []
 _TRACERS = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 
@@ -21,7 +23,9 @@ def are_plain(tensors: Sequence[Any]) -> bool:
     try:
         for each in tensors:
             if each is not None and (
-                type(each) not in _CLASSES or each.is_neg() or not each.data_ptr()
+                (each.is_neg() or not each.data_ptr())
+                if type(each) in _CLASSES
+                else type(each) not in PACKED_CLASSES
             ):
                 return False
     except RuntimeError:
@@ -52,6 +56,8 @@ def check_dense(name: str, tensor: Tensor) -> None:
 
 def check_memory(name: str, tensor: Tensor) -> None:
     check_dense(name, tensor)
+    if type(tensor) in PACKED_CLASSES:
+        raise TypeError(f"{name} is packed, and must be a plain tensor")
     if tensor.is_meta or not tensor.numel():
         return
     try:
@@ -70,7 +76,7 @@ def check_memory(name: str, tensor: Tensor) -> None:
 
 
 def _settle(name: str, tensor: Any) -> Any:
-    if not isinstance(tensor, Tensor):
+    if not isinstance(tensor, Tensor) or type(tensor) in PACKED_CLASSES:
         return tensor
     if tensor._is_zerotensor():
         return tensor.clone()

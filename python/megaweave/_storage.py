@@ -96,6 +96,22 @@ def empty_activation(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return _lease(size, 1 << (size - 1).bit_length(), dtype).view(shape).detach()
 
 
+def own_pages(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A weight's memory, which is not pooled. Huge pages read a sixth faster."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _POOLED_FROM:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(_map(size), dtype=dtype).view(shape).detach()
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Pages that are never written take no memory."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _POOLED_FROM:
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    return own_pages(shape, dtype)
+
+
 def release() -> None:
     """Gives the unused memory back to the system, and the rest when its tensors are gone."""
     _pools.clear()

@@ -74,6 +74,11 @@ static void write_task(const writer *w, const mw_record *task)
     fprintf(w->file, ",\"class\":\"%s\",\"flops\":%.17g,\"after\":%d",
             classes[mw_prepared_stage(w->launch->prepared, task->run)->task_class],
             isfinite(task->flops) ? task->flops : 0, task->after);
+    mw_json_field(w->file, "type",
+                  mw_prepared_text(w->launch->prepared,
+                                   mw_prepared_stage(w->launch->prepared, task->run)->task));
+    if (task->bytes > 0 && isfinite(task->bytes))
+        fprintf(w->file, ",\"bytes\":%.17g", task->bytes);
     close_slice(w, task);
     open_slice(w, "signal", "signal", task->worker, task->ended, task->signalled);
     close_slice(w, task);

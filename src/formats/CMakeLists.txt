@@ -1,1 +1,1 @@
-mw_layer(formats SOURCES format.c weight.c)
+mw_layer(formats SOURCES format.c quantize.c weight.c)

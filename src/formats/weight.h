@@ -16,7 +16,8 @@ mw_status mw_weight_resolve(mw_weight *weight, mw_weight_shape shape, bool is_gr
 
 /* The rest take a resolved weight. */
 
-/* What begins at that expert, output and input. Null data stays null. */
+/* What begins at that expert, output and input. Null data stays null. A packed weight is
+ * only cut between experts. */
 mw_weight mw_weight_at(const mw_weight *weight, int64_t expert, int64_t output, int64_t input);
 
 /* From one stored row to the next. */
@@ -24,6 +25,9 @@ static inline int64_t mw_weight_row_stride(const mw_weight *weight)
 {
     return weight->layout == MW_LAYOUT_OUT_IN ? weight->strides.output : weight->strides.input;
 }
+
+/* With its share of the scales. */
+double mw_weight_element_bytes(const mw_weight *weight);
 
 /* Its memory as a tensor, for the checker and the dumper: the stored rows of one matrix, or with
  * `by_expert` a row for each expert, from its first element to its last. */

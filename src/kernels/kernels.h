@@ -16,7 +16,27 @@
 #include <stdint.h>
 
 #include "megaweave/activation.h"
-#include "megaweave/dtype.h"
+#include "megaweave/weight.h"
+
+enum {
+    MW_INT8_BLOCK = 32,
+    /* A row of them is filled up with blocks of zeros, to a multiple of so many elements. */
+    MW_INT8_PADDING = 128
+};
+
+/* Activations in 8 bits. The sums are negated, since kernels subtract them. */
+typedef struct mw_int8_block {
+    int8_t values[MW_INT8_BLOCK];
+    float scale;
+    float minus_total; /* scale * minus_sum */
+    int32_t minus_sum;
+    int32_t minus_first; /* Of the first half. */
+} mw_int8_block;
+
+static inline int64_t mw_int8_blocks(int64_t elements)
+{
+    return (elements + MW_INT8_PADDING - 1) / MW_INT8_PADDING * (MW_INT8_PADDING / MW_INT8_BLOCK);
+}
 
 /* Rows of float elements. Row i begins `first` elements after table[i], or, without a table, after
  * base + i * stride elements. */
@@ -26,6 +46,9 @@ typedef struct mw_rows {
     int64_t stride;
     int64_t first;
     mw_dtype dtype;
+    /* Optional: a row that is one of `origin` is in `quantized` already. */
+    const mw_view *origin;
+    const mw_int8_block *quantized;
 } mw_rows;
 
 /* Which way a weight matrix is contiguous. */
@@ -47,6 +70,11 @@ typedef struct mw_product {
     mw_dtype bias_dtype;
     float *out;
     int64_t out_stride;
+    /* A packed matrix cannot be cut anywhere, so it is given whole, in place of `weights`. */
+    const mw_weight *matrix;
+    int64_t matrix_inputs;
+    int64_t first_column;
+    int64_t first_term; /* Of a sum over the matrix's rows. */
 } mw_product;
 
 /* out[i][j] = sum over m of left[m][i] * right[m][j]. The sum is rounded once, after the old value
@@ -91,7 +119,37 @@ typedef struct mw_blend {
     float weights[MW_BLEND_ROWS][MW_BLEND_ROWS];
 } mw_blend;
 
-/* The product for one format and form of weights. */
+enum {
+    MW_PAGE_KEYS = 32,
+    /* Bits. Keys whose softmax is taken together, before it is merged with that of the others. */
+    MW_CHUNK_KEYS = 256,
+    /* Floats after a row's weighted values in its state: the largest score, and the weights' sum.
+     */
+    MW_STATE_TAIL = 16
+};
+
+/* Queries against one chunk of a head's cache. A page has its keys as [element][key], and then,
+ * unless they are the keys' first elements, its values as [key][value_pitch]. */
+typedef struct mw_attention {
+    int64_t rows;
+    const float *queries;       /* [rows][key_size] */
+    const int64_t *first, *end; /* The slots that each row sees. */
+    int64_t chunk;              /* Its first slot. */
+    const void *pages;
+    mw_dtype dtype;
+    int64_t key_size;
+    int64_t value_pitch; /* A multiple of MW_PAGE_KEYS. */
+    bool values_in_keys;
+    float scale;
+    float *states; /* [rows][value_pitch + MW_STATE_TAIL], aligned to 64. */
+} mw_attention;
+
+static inline int64_t mw_page_elements(const mw_attention *a)
+{
+    return MW_PAGE_KEYS * (a->key_size + (a->values_in_keys ? 0 : a->value_pitch));
+}
+
+/* The product for one format and form of weights, and one precision of activations. */
 typedef struct mw_microkernel {
     mw_dtype weights;
     mw_form form;
@@ -105,13 +163,30 @@ typedef struct mw_microkernel {
 
     /* Streams the weights from where they lie, once. */
     void (*multiply)(const mw_product *product, const void *packed, void *scratch);
+
+    mw_precision precision; /* To which `pack` rounds. 0 if it does not. */
 } mw_microkernel;
+
+/* An instruction set's kernels for packed weights. */
+typedef struct mw_packed_kernels {
+    const mw_microkernel *microkernels;
+    size_t scratch_bytes;
+
+    /* Writes mw_int8_blocks(count) blocks. A value that is not finite spoils its block's scale. */
+    void (*quantize)(const void *in, mw_dtype dtype, int64_t count, mw_int8_block *out);
+
+    /* The exact values of `count` rows of a resolved matrix: those listed, or else the first. */
+    void (*decode)(const mw_weight *matrix, int64_t inputs, const int64_t *rows, int64_t count,
+                   float *out, void *scratch);
+} mw_packed_kernels;
 
 typedef struct mw_kernels {
     const char *name;
 
     /* The registry. An entry without `multiply` ends it. */
     const mw_microkernel *microkernels;
+    const mw_packed_kernels *packed;
+    const mw_microkernel *bfloat16; /* For MW_PRECISION_BFLOAT16, or null. */
 
     /* Room for any `pack` of up to so many rows. A multiple of 64. */
     size_t (*packed_bytes)(int64_t rows, int64_t k_size);
@@ -148,17 +223,18 @@ typedef struct mw_kernels {
 
     /* out[j] = a[j] * factor * b[j], plus its old value if `accumulate`. */
     void (*times)(mw_row a, mw_row b, float factor, bool accumulate, int64_t count, mw_row out);
+
+    /* Merges the chunk into the rows' states. `room` has a state for each row, and with
+     * `values_in_keys` then (MW_CHUNK_KEYS + MW_PAGE_KEYS) * value_pitch floats. */
+    void (*attend)(const mw_attention *attention, float *room);
+
+    /* Adds the keys of the state `other`. A state without any has a sum of zero. */
+    void (*merge)(float *state, const float *other, int64_t value_pitch);
 } mw_kernels;
 
-/* Null if the table has none. */
-static inline const mw_microkernel *mw_microkernel_find(const mw_kernels *kernels, mw_dtype weights,
-                                                        mw_form form)
-{
-    for (const mw_microkernel *at = kernels->microkernels; at->multiply; at++)
-        if (at->weights == weights && at->form == form)
-            return at;
-    return NULL;
-}
+/* The one that rounds the most that `precision` allows, or null if the table has none. */
+const mw_microkernel *mw_microkernel_find(const mw_kernels *kernels, mw_dtype weights, mw_form form,
+                                          mw_precision precision);
 
 /* The best table for this CPU, or the one that MEGAWEAVE_ISA names. Thread-safe. */
 mw_status mw_kernels_get(const mw_kernels **kernels);

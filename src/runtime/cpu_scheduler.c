@@ -93,9 +93,13 @@ int64_t mw_cpu_scheduler_cut(const mw_scheduler *scheduler, int32_t run)
                     mw_divide_up(cut.columns, cut.tile_columns));
 }
 
-static mw_region piece_of(const mw_cut *cut, int64_t tile)
+/* Workers take tiles in turn. In a single row of them each then gets neighbours, and so begins with
+ * weights that it has prefetched. */
+static mw_region piece_of(const mw_cut *cut, int64_t tile, int workers)
 {
     int64_t across = mw_divide_up(cut->columns, cut->tile_columns);
+    if (cut->rows <= cut->tile_rows && across % workers == 0)
+        tile = tile % workers * (across / workers) + tile / workers;
     int64_t row = tile / across * cut->tile_rows;
     int64_t column = tile % across * cut->tile_columns;
     return (mw_region){row, mw_min(cut->tile_rows, cut->rows - row), column,
@@ -165,7 +169,8 @@ bool mw_cpu_scheduler_claim(mw_worker *worker)
     worker->task.tile = claim.tile;
     worker->task.tiles = claim.tiles;
     if (worker->stage->is_cut)
-        worker->task.piece = piece_of(&scheduler->runs[claim.run].cut, claim.tile);
+        worker->task.piece =
+            piece_of(&scheduler->runs[claim.run].cut, claim.tile, worker->task.workers);
     return true;
 }
 

@@ -27,7 +27,7 @@ typedef struct mw_record {
     union {
         struct {
             int64_t waited, signalled; /* When the wait began, and when the signalling ended. */
-            double flops;
+            double flops, bytes;
         };
         mw_transfer transfer;
     };

@@ -54,6 +54,7 @@ static void run_profiled(mw_worker *worker)
     mw_record *record = mw_probe_record(worker, MW_RECORD_TASK);
     record = record ? record : &lost;
     record->flops = type->flops ? type->flops(&worker->task) : 0;
+    record->bytes = type->bytes ? type->bytes(&worker->task) : 0;
     record->waited = slots->idle_since;
     record->began = mw_now();
     mw_status status = type->run(&worker->task);

@@ -116,7 +116,7 @@ class MegaMoe(nn.Module):
         self._layer = Layer(options, placement)
         self.recompute = recompute
         self.gate = MegaGate(hidden_size, num_experts, top_k, dtype=dtype) if is_own_gate else gate
-        shapes: list[Any] = self._layer.routed.shapes(LAYOUTS.index(layout))
+        shapes: list[Any] = self._layer.routed.shapes(LAYOUTS.index(layout))[: len(PARTS)]
         shapes[2:] = shapes[2:] if expert_bias else (None, None)
         for part, shape in zip(_PARAMETERS, shapes + options.shared_shapes(), strict=True):
             self.register_parameter(part, shape and nn.Parameter(torch.empty(shape, dtype=dtype)))

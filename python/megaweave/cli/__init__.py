@@ -11,18 +11,20 @@ import sys
 from collections.abc import Sequence
 
 from megaweave._errors import Error
-from megaweave.cli import codegen, dump, info, plan, trace
+from megaweave.cli import chat, codegen, dump, generate, info, plan, serve, trace
 from megaweave.diagnostics._text import plain
 
 __all__ = ["main"]
 
-_COMMANDS = {"info": info, "plan": plan, "trace": trace, "dump": dump, "codegen": codegen}
+_COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
+_COMMANDS |= {"info": info, "plan": plan, "trace": trace, "dump": dump, "codegen": codegen}
+_EXTRAS = {"generate": "hf", "chat": "hf", "serve": "serve"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failed job or check, or 3 for an undecided one. Wrong usage gives 2."""
     parser = argparse.ArgumentParser(
-        prog="megaweave", description="Tools of the Megaweave runtime.", allow_abbrev=False
+        prog="megaweave", description="Run models, and inspect what runs.", allow_abbrev=False
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
@@ -39,6 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except (Error, ValueError, OSError) as error:
         problem = str(error)
+    except ImportError as error:
+        if arguments.command not in _EXTRAS:
+            raise
+        problem = f"{error}. It needs: pip install 'megaweave[{_EXTRAS[arguments.command]}]'"
+    except KeyboardInterrupt:
+        return 130
     except MemoryError:
         problem = "out of memory: the input is too large for this process"
     except RecursionError:

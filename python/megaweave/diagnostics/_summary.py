@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from megaweave.diagnostics import _critical
 from megaweave.diagnostics._text import count, plain, table
 from megaweave.diagnostics._trace import Landing, Launch, Task, Trace, typical
+
+# A stage in a scope such as "model.layers.3".
+_IN_LAYER = re.compile(r"([^/]*[. ])(\d+)/(.*)", re.DOTALL)
+_KINDS = {"moe": "experts", "gate": "router", "quantize": "linear", "angles": "rope"}
 
 
 @dataclass
@@ -31,7 +37,7 @@ def _share(part: float, whole: float) -> str:
     return f"{max(0, part) / whole:.1%}" if whole > 0 else "-"
 
 
-def _covered(spans: Iterable[Task | Landing]) -> float:
+def _covered(spans: Iterable[Task | Landing | Launch]) -> float:
     """The length of their union."""
     length, reached = 0.0, float("-inf")
     for span in sorted(spans, key=lambda span: span.begin):
@@ -40,12 +46,52 @@ def _covered(spans: Iterable[Task | Landing]) -> float:
     return length
 
 
+def _layer_of(task: Task) -> str:
+    match = _IN_LAYER.fullmatch(task.stage)
+    return match[1] + match[2] if match else task.stage.partition("/")[0]
+
+
+def _in_any_layer(task: Task) -> str:
+    match = _IN_LAYER.fullmatch(task.stage)
+    return f"{match[1]}*/{match[3]}" if match else task.stage
+
+
+def _kind_of(task: Task) -> str:
+    kind = task.type.removeprefix("mw.").partition(".")[0]
+    return "experts" if (task.owner or "").startswith("expert ") else _KINDS.get(kind, kind)
+
+
+def _has_layers(launches: list[Launch]) -> bool:
+    return any(_IN_LAYER.fullmatch(task.stage) for launch in launches for task in launch.tasks)
+
+
+def _parts(trace: Trace, title: str, name_of: Callable[[Task], str]) -> Iterator[str]:
+    """A part's time is that in which any worker was in one of its tasks."""
+    rows = []
+    for kernel, launches in trace.by_kernel().items():
+        times: dict[str, float] = defaultdict(float)
+        sizes: dict[str, float] = defaultdict(float)
+        for launch in launches if _has_layers(launches) else ():
+            parts = defaultdict(list)
+            for task in sorted(launch.tasks, key=lambda task: task.number):
+                parts[name_of(task)].append(task)
+            for name, tasks in parts.items():
+                times[name] += _covered(tasks)
+                sizes[name] += sum(task.bytes for task in tasks)
+        total = sum(launch.end - launch.begin for launch in launches)
+        for name, time in times.items():
+            rate = f"{sizes[name] / time / 1000:.1f}" if sizes[name] and time else "-"
+            rows.append((kernel, name, _ms(time), _share(time, total), rate))
+    if rows:
+        yield from table(("kernel", title, "ms", "share", "GB/s"), rows, 2)
+
+
 def _stages(trace: Trace) -> Iterator[str]:
     rows = []
     for kernel, launches in trace.by_kernel().items():
         stages: dict[str, _Work] = defaultdict(_Work)
         for task in sorted((t for l in launches for t in l.tasks), key=lambda t: t.number):
-            stages[task.stage].add(task)
+            stages[_in_any_layer(task)].add(task)
         total = sum(work.time for work in stages.values())
         for stage, work in stages.items():
             rate = f"{work.flops / work.time / 1000:.1f}" if work.flops and work.time else "-"
@@ -85,15 +131,24 @@ def _communication(ranks: dict[int, list[Launch]]) -> Iterator[str]:
         yield from table(("rank", "bytes sent", "sending ms", "waiting ms", "share"), rows, 0)
 
 
+def _summed(steps: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    found = defaultdict(list)
+    for key, times in steps:
+        found[key].append(times)
+    return [(key, [*map(sum, zip(*times, strict=True))]) for key, times in found.items()]
+
+
 def _paths(trace: Trace) -> Iterator[str]:
     for index, (kernel, launches) in enumerate(trace.by_kernel().items()):
         launch = typical(launches)
         links = _critical.path(launch)
-        rows = []
+        steps: list[tuple[tuple[int, str], tuple[float, float, float]]] = []
+        folds = _has_layers([launch])
         for link in links:
-            name = link.task.stage + (f", {link.task.owner}" if link.task.owner else "")
+            owner = f", {link.task.owner}" if link.task.owner and not folds else ""
             times = link.for_data, link.for_worker, max(0, link.end - link.task.begin)
-            rows.append((link.launch.rank, name, *map(_ms, times)))
+            steps.append(((link.launch.rank, _in_any_layer(link.task) + owner), times))
+        rows = [(*key, *map(_ms, times)) for key, times in (_summed(steps) if folds else steps)]
         if index:
             yield ""
         length = links[-1].end - links[0].launch.begin if links else 0
@@ -143,6 +198,10 @@ def _head(trace: Trace, ranks: dict[int, list[Launch]]) -> Iterator[str]:
         f"{count(len(trace.launches), 'launch', 'launches')} on {count(len(ranks), 'rank')}, "
         f"{_ms(total)} ms in all; {count(trace.dropped, 'record')} dropped"
     )
+    if len(trace.launches) > len(ranks):
+        wall = sum(max(l.end for l in each) - each[0].begin for each in ranks.values())
+        outside = wall - sum(map(_covered, ranks.values()))
+        yield f"{_share(outside, wall)} of the time from the first to the last was outside launches"
     outcomes = Counter(launch.outcome for launch in trace.launches)
     if outcomes["grew"] or outcomes["failed"]:
         yield f"{outcomes['grew']} stopped to grow the workspace, and {outcomes['failed']} failed"
@@ -154,6 +213,7 @@ def describe(trace: Trace) -> str:
         ranks[launch.rank].append(launch)
     sections = [_head(trace, ranks)]
     if trace.launches:
+        sections += [_parts(trace, "layer", _layer_of), _parts(trace, "kind", _kind_of)]
         sections += [_stages(trace), _workers(ranks), _communication(ranks)]
         sections += [_paths(trace), _slowest(trace, ranks)]
     return "\n\n".join(filter(None, map("\n".join, sections)))

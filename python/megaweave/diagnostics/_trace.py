@@ -27,6 +27,8 @@ class Task:
     flops: float
     communicates: bool
     after: int  # The task number that held it back longest, or -1.
+    type: str = ""  # Such as "linear.product".
+    bytes: float = 0  # Of weights and cache that it read.
 
 
 @dataclass(eq=False)
@@ -159,8 +161,9 @@ def _add(launch: Launch, event: dict[str, Any], args: dict[str, Any]) -> None:
         names = get(args, "stage", str), get_or_none(args, "owner", str)
         communicates = get(args, "class", str) == "communication"
         flops, after = get(args, "flops", float), get(args, "after", int)
+        work = get_or_none(args, "type", str) or "", get_or_none(args, "bytes", float) or 0
         launch.tasks.append(
-            Task(*names, number, tile, worker, begin, end, flops, communicates, after)
+            Task(*names, number, tile, worker, begin, end, flops, communicates, after, *work)
         )
     else:
         channel = get(args, "tensor", str), get(args, "signal", int)

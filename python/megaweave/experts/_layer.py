@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from megaweave import _abi, _compiled, _cuda, _launch, _loader, _saved, _storage
+from megaweave import _compiled, _cuda, _launch, _loader, _saved, _storage
 from megaweave._operator import Flags, Handle, Operator, Tensors
 from megaweave._workspace import Placement, Workspace
-from megaweave.experts._operands import PARTS, Binder, pack_gradients
+from megaweave.experts._operands import ALL_PARTS, Binder, pack_gradients
 from megaweave.experts._options import Options
 
 Buffers = tuple[Tensor | None, ...]
@@ -48,7 +49,7 @@ class Layer(Operator):
     """Its one flag says whether the backward pass computes the first product again."""
 
     title = "MegaMoeExperts"
-    names = ("x", "topk_ids", "topk_weights", *PARTS)
+    names = ("x", "topk_ids", "topk_weights", *ALL_PARTS)
     options: Options
 
     def __init__(self, options: Options, placement: Placement) -> None:
@@ -56,12 +57,26 @@ class Layer(Operator):
         self.local_experts = placement.share(options.num_experts)
         self.binder = Binder(options, self.local_experts)
         self._gpu_binder = Binder(options, self.local_experts, on_gpu=True)
+        self._variants: dict[tuple[bool, bool], Layer] = {}
+
+    def variant(self, has_packed: bool, separate_up: bool) -> Layer:
+        """The same layer for other kinds of weights. It takes ALL_PARTS."""
+        key = has_packed, separate_up
+        if key not in self._variants:
+            options = dataclasses.replace(
+                self.options,
+                has_packed=has_packed,
+                separate_up=separate_up,
+                interleaved=self.options.interleaved and not separate_up,
+            )
+            self._variants[key] = Layer(options, self.placement)
+        return self._variants[key]
 
     def create(self, workspace: Workspace) -> Handle:
-        return Handle("moe", workspace, _abi.MoeOptions(**self.options.fields()), 5, 6)
+        return Handle("moe", workspace, self.options.to_struct(), 5, 6)
 
     def _gpu_binder_for(self, device: int, operands: Tensors) -> Binder:
-        _cuda.check_call(device, self.names, operands)
+        _cuda.check_call(device, self.names[: len(operands)], operands)
         return self._gpu_binder
 
     def check_buffers(self, operands: Tensors, buffers: Buffers) -> None:
@@ -105,7 +120,7 @@ class Layer(Operator):
         """The result has None for a gradient that went to its buffer."""
         native, binder, device = self.open(), self.binder, _cuda.device_of(operands[0])
         x, _, routing, *parameters = operands
-        results: list[Tensor | None] = [None] * 7
+        results: list[Tensor | None] = [None] * len(operands)
         try:
             if device is not None:
                 binder, native = self._gpu_binder_for(device, operands), self.open_on(device)
@@ -119,7 +134,9 @@ class Layer(Operator):
             if wanted[2]:
                 results[2] = routing.new_empty(routing.shape, dtype=_routing_dtype(routing))
             targets = [results[0], results[2]]
-            for part, (parameter, buffer) in enumerate(zip(parameters, buffers, strict=True)):
+            for part, (parameter, buffer) in enumerate(
+                zip(parameters, (*buffers, None, None), strict=False)
+            ):
                 if buffer is None and parameter is not None and wanted[3 + part]:
                     results[3 + part] = _new_gradient(parameter)
                 targets.append(results[3 + part] if buffer is None else buffer)

@@ -11,9 +11,10 @@ from torch import Tensor
 from megaweave import _autograd, _storage
 from megaweave._operator import option
 from megaweave._workspace import Placement
-from megaweave.experts import _buffers
+from megaweave.experts import _buffers, _variants
 from megaweave.experts._layer import NO_BUFFERS, Layer
 from megaweave.experts._options import Options
+from megaweave.sharding._tensor import is_packed
 from megaweave.sharding._wrappers import averaged
 
 if TYPE_CHECKING:
@@ -22,8 +23,18 @@ if TYPE_CHECKING:
 
 def _pair(name: str, given: object) -> Sequence[Any]:
     if not isinstance(given, (tuple, list)) or len(given) != 2:
-        raise TypeError(f"{name} must be a pair of tensors, for gate_up and for down")
+        raise TypeError(
+            f"{name} must be a pair of tensors, for gate_up and for down, or like the weights "
+            "three, for gate, up and down"
+        )
     return given
+
+
+def _are_usual(weights: object) -> bool:
+    """Two weights that are not packed, or a mistake."""
+    if not isinstance(weights, (tuple, list)) or len(weights) not in (2, 3):
+        return True
+    return len(weights) == 2 and not (is_packed(weights[0]) or is_packed(weights[1]))
 
 
 class MegaMoeExperts(torch.nn.Module):
@@ -40,6 +51,9 @@ class MegaMoeExperts(torch.nn.Module):
         layout: "out_in" or "in_out". None tells it from the weights' shapes.
         interleaved: The first product's outputs are g0 u0 g1 u1 and so on.
         recompute: Save only the inputs, and compute the first product again in the backward pass.
+        precision: That of the activations which meet packed weights: "fp32", or by default "int8"
+            for all formats but "fp8". "bf16" is "int8", and also rounds those that meet bfloat16
+            out-in weights, on a CPU with such dot products.
         name: What the ranks compare, to notice that they are calling different layers. By default,
             a group's layers are numbered in the order of their construction.
     """
@@ -54,6 +68,7 @@ class MegaMoeExperts(torch.nn.Module):
     swiglu_up_limit: float | None = option("swiglu_up_limit")
     layout: str | None = option("layout")
     interleaved: bool = option("interleaved")
+    precision: str | None = option("precision")
     name: str = option("name")
 
     def __init__(
@@ -71,6 +86,7 @@ class MegaMoeExperts(torch.nn.Module):
         layout: str | None = None,
         interleaved: bool = False,
         recompute: bool = False,
+        precision: str | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__()
@@ -87,6 +103,7 @@ class MegaMoeExperts(torch.nn.Module):
             layout,
             interleaved,
             f"experts {placement.next_layer()}" if name is None else str(name),
+            precision=precision,
         )
         self._layer = Layer(options, placement)
         self.recompute = recompute
@@ -109,8 +126,8 @@ class MegaMoeExperts(torch.nn.Module):
         x: Tensor,
         topk_ids: Tensor,
         topk_weights: Tensor,
-        expert_weights: tuple[Tensor, Tensor],
-        expert_biases: tuple[Tensor | None, Tensor | None] | None = None,
+        expert_weights: Sequence[Tensor],
+        expert_biases: Sequence[Tensor | None] | None = None,
         *,
         grad_buffers: Sequence[Tensor | None] | None = None,
         accumulate: bool = True,
@@ -121,13 +138,16 @@ class MegaMoeExperts(torch.nn.Module):
             x: [..., H].
             topk_ids: [T, K], int32 or int64. An id of -1 masks its slot.
             topk_weights: [T, K], in any float dtype.
-            expert_weights: (gate_up, down).
-            expert_biases: (gate_up_bias, down_bias).
+            expert_weights: (gate_up, down), or (gate, up, down). Each may be a PackedTensor.
+            expert_biases: One for each weight.
             grad_buffers: For the two weights, or the weights and the biases. The backward pass
                 puts a gradient into its buffer, if it has one, and hands autograd none.
             accumulate: Whether it adds to the buffers, or overwrites them.
         """
         layer = self._layer
+        if not _are_usual(expert_weights):
+            tokens = x, topk_ids, topk_weights
+            return _variants.call(self, layer, tokens, expert_weights, expert_biases, grad_buffers)
         buffers = NO_BUFFERS
         try:
             gate_up, down = _pair("expert_weights", expert_weights)

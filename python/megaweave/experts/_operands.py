@@ -13,10 +13,14 @@ from megaweave._checks import check_tensor
 from megaweave._launch import DTYPES, FLOATS
 from megaweave._plain import check_memory
 from megaweave.experts._options import Options
+from megaweave.packed import PackedTensor
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
+# With a separate up weight, the first part is the gate's alone.
+ALL_PARTS = (*PARTS, "up", "up_bias")
+BIASES = (2, 3, 5)
 
-# x, ids, routing weights, and then the PARTS.
+# x, ids, routing weights, and then the PARTS or ALL_PARTS.
 Operands: TypeAlias = Sequence[Any]
 # A dtype, and the strides of experts, outputs and inputs.
 Placing: TypeAlias = tuple[int, int, int, int]
@@ -24,7 +28,9 @@ Placing: TypeAlias = tuple[int, int, int, int]
 # The layout is the call's, so a weight is its data and its Placing.
 UNUSED_FIELDS = " ".join(f"{part}.layout {part}.scales" for part in PARTS)
 
-_MW_MOE_INPUTS = _abi.packer(_abi.MoeInputs, UNUSED_FIELDS)
+_MW_MOE_INPUTS = _abi.packer(_abi.MoeInputs, f"{UNUSED_FIELDS} up up_bias")
+_FULL_INPUTS = _abi.packer(_abi.MoeInputs)
+_NO_SCALES = (0,) * 8
 _MW_MOE_GRADIENTS = _abi.packer(_abi.MoeGradients)
 _ABSENT = (0, 0, 0, 0, 0)
 _ID_DTYPES = {dtype: code for dtype, code in DTYPES.items() if dtype not in FLOATS}
@@ -35,7 +41,7 @@ def _place(part: int, tensor: Tensor, out_in: bool) -> Placing | None:
     dtype = FLOATS[tensor.dtype]
     if tensor.is_contiguous():
         return dtype, 0, 0, 0
-    if part >= 2:
+    if part in BIASES:
         return (dtype, *tensor.stride(), 0) if tensor.stride(1) == 1 else None  # type: ignore[return-value]
     expert, rows, columns = tensor.stride()
     if 1 not in (rows, columns):
@@ -53,21 +59,26 @@ class Binder:
         self._local_experts = local_experts
         self._hidden = options.hidden_size
         self._top_k = options.top_k
+        self._names = (
+            ("gate", "down", "gate_bias", *ALL_PARTS[3:]) if options.separate_up else ALL_PARTS
+        )
         self._layouts: dict[tuple[torch.Size, torch.Size], int] = {}
 
     def shapes(self, layout: int) -> list[tuple[int, ...]]:
-        """Of this rank's PARTS."""
+        """Of this rank's ALL_PARTS."""
         options, count = self._options, len(self._local_experts)
         first, hidden, inner = options.first_outputs, options.hidden_size, options.intermediate_size
         matrices: list[tuple[int, ...]] = [(count, first, hidden), (count, hidden, inner)]
         if LAYOUTS[layout] == "in_out":
             matrices = [(count, hidden, first), (count, inner, hidden)]
-        return [*matrices, (count, first), (count, hidden)]
+        return [*matrices, (count, first), (count, hidden), matrices[0], (count, first)]
 
     def _find_layout(self, gate_up: Tensor, down: Tensor) -> int:
         check_tensor("gate_up", gate_up, tuple(FLOATS), self._on_gpu)
         check_tensor("down", down, tuple(FLOATS), self._on_gpu)
         named = self._options.layout
+        if self._options.has_packed:
+            named = "out_in"
         allowed = [LAYOUTS.index(named)] if named else [0, 1]
         fitting = [i for i in allowed if self.shapes(i)[:2] == [gate_up.shape, down.shape]]
         if not fitting:
@@ -76,7 +87,7 @@ class Binder:
                 for i in allowed
             )
             raise ValueError(
-                f"gate_up and down have shapes {list(gate_up.shape)} and {list(down.shape)}; this "
+                f"{self._names[0]} and down have shapes {list(gate_up.shape)} and {list(down.shape)}; this "
                 f"rank holds {len(self._local_experts)} of the {self._options.num_experts} "
                 f"experts, so they must be {wanted}"
             )
@@ -101,13 +112,24 @@ class Binder:
         if tensor is None:
             return _ABSENT
         if part >= 2 or tensor.dtype not in FLOATS or not (tensor.is_cpu or self._on_gpu):
-            self.check_part(PARTS[part], part, tensor, layout)
+            self.check_part(self._names[part], part, tensor, layout)
         placing = _place(part, tensor, layout == 0)
         if placing is None:
             tensor = tensor.detach().contiguous()
             kept.append(tensor)
             placing = FLOATS[tensor.dtype], 0, 0, 0
         return tensor.data_ptr(), *placing
+
+    def _describe_fully(
+        self, part: int, tensor: Tensor | None, layout: int, kept: list[Tensor]
+    ) -> tuple[int, ...]:
+        if type(tensor) is not PackedTensor:
+            return *self.describe(part, tensor, layout, kept), *_NO_SCALES
+        if part >= 2:
+            self.check_part(self._names[part], part, tensor, layout)
+        if tensor._is_transposed or len(tensor._pieces) > 1:
+            raise ValueError(f"{self._names[part]} is packed, so it must be one plain [E, N, K]")
+        return tensor._pieces[0].fields()
 
     def _tidy_tokens(self, x: Tensor, ids: Tensor, routing: Tensor) -> list[Tensor]:
         """Everything but the usual case: finds what is wrong, or else makes it usable."""
@@ -152,7 +174,7 @@ class Binder:
 
     def inputs(self, operands: Operands, recompute: bool) -> tuple[bytes, list[Tensor]]:
         """An mw_moe_inputs, and the copies that must live as long as it is used."""
-        x, ids, routing, gate_up, down, gate_up_bias, down_bias = operands
+        x, ids, routing, gate_up, down, gate_up_bias, down_bias, *ups = operands
         kept: list[Tensor] = []
         if self._is_usual(x, ids, routing):
             tokens, stride = ids.shape[0], 0
@@ -160,8 +182,11 @@ class Binder:
             x, ids, routing = kept = self._tidy_tokens(x, ids, routing)
             tokens, stride = x.shape[0], x.stride(0)
         layout = self.layout(gate_up, down)
-        packed = _MW_MOE_INPUTS.pack(
-            _MW_MOE_INPUTS.size,
+        packer, describe = (
+            (_FULL_INPUTS, self._describe_fully) if ups else (_MW_MOE_INPUTS, self.describe)
+        )
+        packed = packer.pack(
+            packer.size,
             tokens,
             x.data_ptr(),
             stride,
@@ -171,11 +196,12 @@ class Binder:
             _ID_DTYPES[ids.dtype],
             FLOATS[routing.dtype],
             layout,
-            *self.describe(0, gate_up, layout, kept),
-            *self.describe(1, down, layout, kept),
-            *self.describe(2, gate_up_bias, layout, kept),
-            *self.describe(3, down_bias, layout, kept),
+            *describe(0, gate_up, layout, kept),
+            *describe(1, down, layout, kept),
+            *describe(2, gate_up_bias, layout, kept),
+            *describe(3, down_bias, layout, kept),
             recompute,
+            *(describe(4, ups[0], layout, kept) + describe(5, ups[1], layout, kept) if ups else ()),
         )
         return packed, kept
 
@@ -208,7 +234,8 @@ def pack_gradients(targets: Sequence[Tensor | None], adding: Sequence[bool], lay
     for the PARTS."""
     wanted = 0
     fields: list[int] = []
-    for index, target in enumerate(targets):
+    adding = (*adding, False, False)
+    for index, target in enumerate((*targets, None, None)[: 2 + len(ALL_PARTS)]):
         wanted |= (target is not None) << index
         if index < 2:
             fields.append(0 if target is None else target.data_ptr())

@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 from megaweave import _abi
-from megaweave._abi import ACTIVATIONS, LAYOUTS
+from megaweave._abi import ACTIVATIONS, LAYOUTS, PRECISIONS
 from megaweave._checks import check_size
 
 
@@ -34,6 +34,13 @@ def activation_of(
     )
 
 
+def choose_precision(given: str | None, has_packed: bool) -> str:
+    """What the library is told. Float weights alone need no stage that rounds to 8 bits."""
+    if given not in PRECISIONS:
+        raise ValueError(f"precision is {given!r}; it must be one of {PRECISIONS}")
+    return (given or "int8") if has_packed or given == "bf16" else "fp32"
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     hidden_size: int
@@ -47,13 +54,22 @@ class Options:
     layout: str | None
     interleaved: bool
     name: str
+    _: dataclasses.KW_ONLY
+    precision: str | None = None
+    # These follow from a call's weights.
+    has_packed: bool = False
+    separate_up: bool = False
 
     @property
     def first_outputs(self) -> int:
-        return self.intermediate_size * (1 if self.activation == "relu2" else 2)
+        return self.intermediate_size * (1 if self.activation == "relu2" or self.separate_up else 2)
+
+    def to_struct(self) -> Any:
+        precision = PRECISIONS.index(choose_precision(self.precision, self.has_packed))
+        return _abi.MoeOptions(**self.fields(), separate_up=self.separate_up, precision=precision)
 
     def fields(self) -> dict[str, Any]:
-        """Those of an mw_moe_options. The library checks what this does not."""
+        """Those of an mw_moe_options that a block's has too. The library checks what this does not."""
         constants = self.swiglu_limit, self.swiglu_alpha, self.swiglu_up_limit
         if self.layout is not None and self.layout not in LAYOUTS:
             raise ValueError(f"layout is {self.layout!r}; it must be one of {LAYOUTS}, or None")

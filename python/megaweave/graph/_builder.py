@@ -17,6 +17,7 @@ from megaweave import _abi, _loader
 from megaweave._abi import AccessMode, Dtype, Role, Span
 from megaweave._checks import check_size
 from megaweave._workspace import Placement
+from megaweave.graph._cache import CacheForm
 from megaweave.graph._program import DTYPES, Port, Program
 from megaweave.graph._weights import Bound
 
@@ -42,9 +43,22 @@ def _dtype_code(dtype: torch.dtype | None) -> int:
     return Dtype.ANY_DTYPE if dtype is None else DTYPES[dtype]
 
 
+def check_scale(scale: float) -> float:
+    if not 1e-37 < abs(scale) < 1e38:
+        raise ValueError(f"scale is {scale}; it must be finite, and not zero")
+    return scale
+
+
+def check_epsilon(value: float, name: str = "eps") -> float:
+    if not 1e-37 < value < 1e38:
+        raise ValueError(f"{name} is {value}; it must be positive and finite in float32")
+    return value
+
+
 class Builder:
     def __init__(self, name: str = "graph", ep_group: AnyGroup = None) -> None:
         self._library = _loader.library()
+        self._title = name
         self._placement = Placement(ep_group)
         self._handle = ctypes.c_void_p()
         self._identity = object()
@@ -52,6 +66,7 @@ class Builder:
         self._counts: collections.Counter[tuple[str, ...]] = collections.Counter()
         self._inputs: list[Value] = []
         self._weights: dict[int, Bound] = {}
+        self._caches: dict[int, CacheForm] = {}
         self._known: dict[tuple[int, bool, bool], int] = {}
         self._unwritten: set[int] = set()
         self._is_compiled = False
@@ -261,12 +276,14 @@ class Builder:
             self._call("output", number)
         if wave_tokens is not None:
             check_size("wave_tokens", wave_tokens)
-            if not self._inputs or any(each.is_gradient for each in self._weights.values()):
-                raise ValueError("waves need an input, and cannot sum a gradient")
+            sums = any(each.is_gradient for each in self._weights.values())
+            if not self._inputs or sums or self._caches:
+                raise ValueError("waves need an input, and can neither sum a gradient nor attend")
             for port in inputs:
                 if port.bounds or not (port.rows or port.origin == inputs[0].number):
                     raise ValueError(f"for waves, {port.name} must be `like` the first input")
         image = ctypes.c_void_p()
         _loader.check(self._library.mw_graph_compile(self._handle, ctypes.byref(image)))
         self._is_compiled = True
-        return Program(image, self._placement, inputs, ports, self._weights, wave_tokens or 0)
+        tensors = inputs, ports, self._weights, self._caches
+        return Program(self._title, image, self._placement, *tensors, wave_tokens or 0)

@@ -10,7 +10,9 @@ from megaweave import _abi
 from megaweave._abi import ElementwiseOp, encode
 from megaweave.experts._options import activation_of
 from megaweave.gate._options import Options as GateOptions
-from megaweave.graph._builder import Builder, Value
+from megaweave.graph._builder import Value, check_epsilon, check_scale
+from megaweave.graph._decoder import DecoderNodes
+from megaweave.graph._weights import precision_code
 from megaweave.mhc._boundary import Options as MhcOptions
 
 
@@ -35,7 +37,7 @@ def _activation(kind: str, constants: dict[str, float]) -> Any:
     return activation_of(kind, **{k.removeprefix("swiglu_"): v for k, v in constants.items()})
 
 
-class Graph(Builder):
+class Graph(DecoderNodes):
     """Nodes that run as one launch. With an `ep_group`, all its ranks build the same graph.
 
     Each node's `name` is its stage's or its scope's, and `dtype` is its output's, float32 by
@@ -56,6 +58,7 @@ class Graph(Builder):
         scale: float = 1.0,
         row_logits: Value | None = None,
         addend: Value | None = None,
+        precision: str | None = None,
         dtype: torch.dtype | None = None,
         name: str | None = None,
         **constants: float,
@@ -67,8 +70,6 @@ class Graph(Builder):
         options of MegaMoeExperts. A weight [E, N, K] makes a grouped product.
         """
         name = self._name(name, "linear")
-        if not 1e-37 < abs(scale) < 1e38:
-            raise ValueError(f"scale is {scale}; it must be finite, and not zero")
         if constants and activation is None:
             raise TypeError(f"{min(constants)} is no option of a linear node without an activation")
         spec = _abi.LinearSpec(
@@ -81,9 +82,10 @@ class Graph(Builder):
             interleaved=interleaved,
             up_weight=self._weight(f"{name}.up", up, 2),
             up_bias=self._weight(f"{name}.up_bias", up_bias, 1),
-            scale=scale,
+            scale=check_scale(scale),
             row_logits=self._number(row_logits),
             addend=self._number(addend),
+            precision=precision_code(precision, weight, up),
         )
         halves = 2 if up is None and activation not in (None, "relu2") else 1
         spec.out = self._output(name, x, weight.shape[-1 if transposed else -2] // halves, dtype)
@@ -124,15 +126,13 @@ class Graph(Builder):
     ) -> Value:
         """RMSNorm, or LayerNorm if `centred`."""
         name = self._name(name, "norm")
-        if not 1e-37 < eps < 1e38:
-            raise ValueError(f"eps is {eps}; it must be positive and finite in float32")
         spec = _abi.NormSpec(
             name=encode(name),
             in_=self._number(x),
             weight=self._weight(f"{name}.weight", weight, 1),
             bias=self._weight(f"{name}.bias", bias, 1),
             out=self._output(name, x, x.columns, dtype),
-            epsilon=eps,
+            epsilon=check_epsilon(eps),
             centred=centred,
         )
         return self._value(self._call("norm", spec))
@@ -231,6 +231,7 @@ class Graph(Builder):
         activation: str = "swiglu",
         interleaved: bool = False,
         addend: Value | None = None,
+        precision: str | None = None,
         dtype: torch.dtype | None = None,
         name: str | None = None,
         **constants: float,
@@ -256,6 +257,7 @@ class Graph(Builder):
             interleaved=interleaved,
             addend=self._number(addend),
             out=self._output(f"{name}/y", x, x.columns, dtype),
+            precision=precision_code(precision, gate_up, down, up),
         )
         return self._value(self._call("experts", spec))
 

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from megaweave import _abi, _image, _launch, _loader, _plain
-from megaweave._checks import check_tensor
+from megaweave._checks import check_size, check_tensor
 from megaweave._errors import Error
 from megaweave._workspace import Placement, Workspace
-from megaweave.graph._weights import Bound
+from megaweave.graph._cache import CacheForm
+from megaweave.graph._weights import Bound, Places
 
 DTYPES = {**_launch.DTYPES, torch.bool: _abi.Dtype.BYTE.value}
 
@@ -45,7 +46,7 @@ class Port(NamedTuple):
     bounds: int
 
 
-def _argument(number: int, matrix: Tensor) -> Any:
+def argument(number: int, matrix: Tensor) -> Any:
     stride = matrix.stride(0) if len(matrix) > 1 else 0
     view = matrix.data_ptr(), DTYPES[matrix.dtype], len(matrix), matrix.shape[1], stride
     return _abi.Argument(number, view)
@@ -60,16 +61,19 @@ class Program:
 
     def __init__(
         self,
+        name: str,
         image: ctypes.c_void_p,
         placement: Placement,
         inputs: Sequence[Port],
         outputs: Sequence[Port],
         weights: Mapping[int, Bound],
+        caches: Mapping[int, CacheForm],
         wave_tokens: int,
     ) -> None:
         weakref.finalize(self, _loader.library().mw_image_destroy, image).atexit = False
+        self._name = name
         self._image, self._placement, self._weights = image, placement, weights
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs, self._outputs, self._caches = inputs, outputs, caches
         self._wave = (
             {"wave_tensor": inputs[0].number, "wave_rows": wave_tokens} if wave_tokens else {}
         )
@@ -78,7 +82,7 @@ class Program:
         self._lock = threading.RLock()
         _programs.add(self)
         self._workspace: Workspace | None = None
-        self._places: list[Any] | None = None
+        self._places: Places | None = None
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Program cannot be copied or pickled: build its graph again")
@@ -95,7 +99,26 @@ class Program:
         """Counts the launches and bytes of all that runs on its `ep_group`."""
         return self._placement.workspace().stats()
 
+    def new_caches(self, slots: int, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """An empty one for each attention node, as [key heads, slots in whole pages, elements]. A
+        copy into the first slots of a larger one keeps its tokens."""
+        check_size("slots", slots)
+        return [form.new(slots, dtype=dtype) for form in self._caches.values()]
+
+    def _match_caches(self, caches: Sequence[Tensor]) -> dict[int, Tensor]:
+        if len(caches) != len(self._caches):
+            raise TypeError(f"the graph needs the {len(self._caches)} `caches` of new_caches()")
+        for form, cache in zip(self._caches.values(), caches, strict=True):
+            check_tensor("a cache", cache, tuple(_launch.FLOATS))
+            _plain.check_memory("a cache", cache)
+            fits = cache.dim() == 3 and cache.shape[::2] == (form.heads, form.slot_elements)
+            if not (fits and cache.is_contiguous()):
+                raise ValueError(f"a cache of shape {list(cache.shape)} is not from new_caches()")
+        return {number: each.flatten(1) for number, each in zip(self._caches, caches, strict=True)}
+
     def _open(self, workspace: Workspace) -> None:
+        if workspace is self._workspace:
+            return
         library, handle = _loader.library(), ctypes.c_void_p()
         _loader.check(
             library.mw_program_create(workspace.handle, self._image, ctypes.byref(handle))
@@ -108,8 +131,7 @@ class Program:
 
     def _bind(self) -> None:
         """Once, and again when a weight has moved, as after `module.to(dtype)`."""
-        places = [each.place() for each in self._weights.values()]
-        if places == self._places:
+        if self._places and self._places.hold():
             return
         held = [each.local(self._placement) for each in self._weights.values()]
         arguments = [
@@ -120,7 +142,8 @@ class Program:
         ]
         array = (_abi.Argument * len(arguments))(*arguments)
         _loader.check(_loader.library().mw_program_bind(self._handle, array, len(arguments)))
-        self._held, self._places = held, places
+        self._held = held
+        self._places = Places(each.source for each in self._weights.values())
 
     def _match(self, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> dict[int, Tensor]:
         names = [port.name for port in self._inputs]
@@ -171,30 +194,39 @@ class Program:
         matrices |= {number: each.view(-1, each.shape[-1]) for number, each in made.items()}
         return matrices, [made[port.number] for port in self._outputs]
 
+    def _launch(self, arguments: Any) -> None:
+        """With the weights where they lay at the first launch, or at the last `_bind`."""
+        if isinstance(arguments, list):
+            arguments = (_abi.Argument * len(arguments))(*arguments)
+        call = _abi.Call(
+            arguments=arguments,
+            argument_count=len(arguments),
+            options=_launch.options(),
+            **self._wave,
+        )
+        with self._lock:
+            self._open(self._placement.workspace())
+            if self._places is None:
+                self._bind()
+            with _launch.seen_by_torch(self._name):
+                _loader.check(_loader.library().mw_program_run(self._handle, ctypes.byref(call)))
+
     @torch.compiler.disable
-    def __call__(self, /, *args: Tensor, **kwargs: Tensor) -> Any:
+    def __call__(self, /, *args: Tensor, **kwargs: Any) -> Any:
         workspace = self._placement.workspace()
         with self._lock:
             try:
+                caches = self._match_caches(kwargs.pop("caches", ()) if self._caches else ())
                 if _plain.are_traced([*args, *kwargs.values()]):
                     raise TypeError("a graph's launch cannot be traced")
                 matrices, outputs = self._prepare(self._match(args, kwargs))
-                if workspace is not self._workspace:
-                    self._open(workspace)
+                matrices |= caches
+                self._open(workspace)
                 self._bind()
             except Exception as error:
                 with contextlib.suppress(Error):
                     workspace.refuse(str(error) or type(error).__name__)
                 raise
-            arguments = (_abi.Argument * len(matrices))(
-                *map(_argument, matrices, matrices.values())
-            )
-            call = _abi.Call(
-                arguments=arguments,
-                argument_count=len(arguments),
-                options=_launch.options(),
-                **self._wave,
-            )
-            _loader.check(_loader.library().mw_program_run(self._handle, ctypes.byref(call)))
+            self._launch([*map(argument, matrices, matrices.values())])
         torch.autograd.graph.increment_version(self._written)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -12,11 +12,23 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from . import _families, _hook, _request, _shard
+from ._fuse import Path, fuse, path_of
 from ._load import load_sharded
+from ._models import load, load_tokenizer
 from ._replicas import data_parallel
 from ._shard import shard_experts
 
-__all__ = ["clip_grad_norm_", "data_parallel", "load_sharded", "shard_experts"]
+__all__ = [
+    "Path",
+    "clip_grad_norm_",
+    "data_parallel",
+    "fuse",
+    "load",
+    "load_sharded",
+    "load_tokenizer",
+    "path_of",
+    "shard_experts",
+]
 
 ALL_EXPERTS_FUNCTIONS.register(_families.IMPLEMENTATION, _hook.experts_forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(_families.IMPLEMENTATION, _families.refuse_quantised)

@@ -8,6 +8,7 @@ from torch import nn
 from ..sharding import ExpertShard
 
 IMPLEMENTATION = "megaweave"
+PRECISION = "_megaweave_precision"
 
 # A module of transformers' experts interface. Its classes share attributes, but no base class.
 Experts = Any
@@ -41,6 +42,12 @@ def parameter_names(experts: Experts) -> tuple[str, ...]:
     return weights + tuple(f"{name}_bias" for name in weights if experts.has_bias)
 
 
+def precision_of(module: nn.Module) -> str | None:
+    """That which its loader was given."""
+    precision: str | None = vars(module).get(PRECISION)
+    return precision
+
+
 def _is_quantised_class(module: nn.Module | None) -> bool:
     kind = type(module)
     return "Experts" in kind.__name__ and kind.__module__.startswith(_QUANTISERS)
@@ -48,8 +55,9 @@ def _is_quantised_class(module: nn.Module | None) -> bool:
 
 def refuse_quantised(experts: nn.Module, *_: object, **__: object) -> NoReturn:
     raise ValueError(
-        f"Megaweave does not run quantised experts, and {type(experts).__name__} is quantised. "
-        "Load the model dequantised, or with another experts_implementation"
+        f"{type(experts).__name__} is quantised by transformers, which Megaweave does not run. "
+        "Load the model with megaweave.hf.load_sharded, which keeps its weights packed, or load it "
+        "dequantised"
     )
 
 
@@ -73,7 +81,7 @@ def check_parameters(experts: Experts) -> None:
             continue
         raise ValueError(
             f"{type(experts).__name__}.{name} is {form}. Megaweave runs plain float32, bfloat16 "
-            "and float16 experts, and no quantised ones"
+            "and float16 experts, and no quantised ones but its own PackedTensors"
         )
 
 

@@ -12,7 +12,14 @@ from ..experts import MegaMoeExperts
 from ..sharding import ExpertShard
 from ..sharding._wrappers import ScaleGradient
 from . import _activation, _own, _watch
-from ._families import Experts, check_parameters, fill_flags, is_split, parameter_names
+from ._families import (
+    Experts,
+    check_parameters,
+    fill_flags,
+    is_split,
+    parameter_names,
+    precision_of,
+)
 from ._placement import placement_of
 
 ATTRIBUTE = "_megaweave_binding"
@@ -52,6 +59,7 @@ class Binding:
             layout="in_out" if experts.is_transposed else "out_in",
             interleaved=experts.has_gate and not experts.is_concatenated,
             name=placement.name if placement else None,
+            precision=precision_of(experts),
             **activation._asdict(),
         )
 

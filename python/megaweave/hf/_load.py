@@ -5,10 +5,11 @@ both to one function. For the time of a load, that function gets a sharded model
 without the other ranks' experts.
 """
 
+import contextlib
 import copy
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -17,9 +18,14 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 from transformers import core_model_loading as loading
 from transformers.integrations.accelerate import accelerate_dispatch
 
+from ..experts._options import choose_precision
+from ..packed._piece import empty
 from ..sharding._modules import find_shards
-from ._families import IMPLEMENTATION
+from ..sharding._tensor import is_packed
+from ._checkpoint import check_scheme
+from ._families import IMPLEMENTATION, PRECISION
 from ._offload import keep_experts_in_files, unlabel
+from ._packing import quantizing, read_packed
 from ._shard import shard_experts
 
 
@@ -46,7 +52,7 @@ def _own_part(model: PreTrainedModel, checkpoint: dict[str, Any], mapping: Any) 
             series[target, pattern].append(key)
         else:
             share = sharded[target]
-            shape = source.get_shape() if hasattr(source, "get_shape") else source.shape
+            shape = source.get_shape() if hasattr(source, "get_shape") else source[...].shape
             if len(shape) == 3 and shape[0] != share.num_experts:
                 raise ValueError(f"{key} holds {shape[0]} experts, not {share.num_experts}")
             stacked = len(shape) > 0 and shape[0] == share.num_experts
@@ -73,32 +79,87 @@ def _load_own(
         result = stock(model=model, state_dict=checkpoint, load_config=config, **rest)
     for shard in find_shards(model).values():
         # A slice of a mapped file drags all experts along into a copy or a pickle.
-        if shard._local.untyped_storage().nbytes() > shard._local.nbytes:
+        if not is_packed(shard) and shard._local.untyped_storage().nbytes() > shard._local.nbytes:
             shard.data = shard.data.clone()
     return result
 
 
+@contextlib.contextmanager
+def _taking_over(scheme: dict[str, Any], quantize: str | None, options: Any) -> Iterator[None]:
+    """Moves the checkpoint's `quantization_config` into `scheme`, unless the caller has asked
+    transformers to deal with it. What is packed anew is read one tensor at a time."""
+    stock_choose, stock_open = modeling_utils.get_hf_quantizer, modeling_utils.safe_open  # type: ignore[attr-defined]
+
+    def choose(config: Any, *args: Any, **kwargs: Any) -> Any:
+        for each in (config, config.get_text_config(decoder=True)):
+            found = getattr(each, "quantization_config", None)
+            found = found.to_dict() if hasattr(found, "to_dict") else found
+            if found and not found.get("dequantize") and not options.get("quantization_config"):
+                check_scheme(found)
+                scheme.update(found)
+                del each.quantization_config
+        return stock_choose(config, *args, **kwargs)
+
+    def open_file(*args: Any, **kwargs: Any) -> Any:
+        if "backend" in kwargs and (quantize or scheme.get("quant_method", "mxfp4") != "mxfp4"):
+            kwargs["backend"] = "pread"
+        return stock_open(*args, **kwargs)
+
+    with (
+        mock.patch.object(modeling_utils, "get_hf_quantizer", choose),
+        mock.patch.object(modeling_utils, "safe_open", open_file),
+        mock.patch.dict(os.environ, {"HF_DEACTIVATE_ASYNC_LOAD": "1"} if quantize else {}),
+    ):
+        yield
+
+
 def load_sharded(
     name_or_path: str | os.PathLike[str],
-    ep_group: dist.ProcessGroup | None,
+    ep_group: dist.ProcessGroup | None = None,
     *,
+    quantize: str | None = None,
+    precision: str | None = None,
     model_class: Any = AutoModelForCausalLM,
     **options: Any,
 ) -> Any:
     """`model_class.from_pretrained(name_or_path, **options)` and then `shard_experts`, except that
     the other ranks' experts are never read, and a refused model is not read at all.
 
+    The weights of an MXFP4, FP8 or int4 checkpoint stay packed. With `quantize`, which is "q8_0",
+    "q4_0" or "mxfp4", float experts, linear layers and embeddings are packed as they are read.
+    `precision` is that of MegaMoeExperts.
+
     Like from_pretrained, it must not run beside another load in the same process.
     """
     stock = loading.convert_and_load_state_dict_in_model
+    scheme: dict[str, Any] = {}
+    choose_precision(precision, True)
+    if quantize is not None:
+        empty(quantize, (0, 256))
 
     def load(
         model: PreTrainedModel, state_dict: dict[str, Any], load_config: Any, **rest: Any
     ) -> Any:
         shard_experts(model, ep_group)
-        if is_sharded:
-            return _load_own(stock, model, state_dict, load_config, **rest)
-        return stock(model=model, state_dict=state_dict, load_config=load_config, **rest)
+        if (scheme or quantize) and set(map(str, (load_config.device_map or {}).values())) - {
+            "cpu"
+        }:
+            raise ValueError("packed weights stay in the CPU's memory, so they take no device_map")
+        for module in model.modules() if precision else ():
+            setattr(module, PRECISION, precision)
+        packed = (
+            read_packed(model, state_dict, load_config.weight_mapping, scheme) if scheme else {}
+        )
+        with quantizing(model, quantize):
+            if is_sharded:
+                result = _load_own(stock, model, state_dict, load_config, **rest)
+            else:
+                result = stock(model=model, state_dict=state_dict, load_config=load_config, **rest)
+        for target, parameter in packed.items():
+            path, _, name = target.rpartition(".")
+            setattr(model.get_submodule(path), name, parameter)
+            result[0].missing_keys.discard(target)
+        return result
 
     def dispatch(model: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         unlabel(model)
@@ -114,6 +175,7 @@ def load_sharded(
     with (
         mock.patch.object(modeling_utils, stock.__name__, load),
         mock.patch.object(modeling_utils, "accelerate_dispatch", dispatch),
+        _taking_over(scheme, quantize, options),
     ):
         result = model_class.from_pretrained(name_or_path, **options)
     # Some ways of loading pass that function by, and a quantiser may have changed the modules.

@@ -32,7 +32,7 @@ def _has_hooks(members: dict[str, Any]) -> bool:
     )
 
 
-def _has_global_hooks() -> bool:
+def has_global_hooks() -> bool:
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
@@ -41,15 +41,19 @@ def _has_global_hooks() -> bool:
     )
 
 
+def origin_of(code: Any) -> str:
+    """functools.wraps gives a wrapper the __module__ of what it wraps, but not the globals."""
+    return str(getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", ""))
+
+
 def _is_known(code: Any, model_file: str) -> bool:
     if isinstance(code, partial):
         return _is_known(code.func, model_file)
-    # functools.wraps gives a wrapper the __module__ of what it wraps, but not the globals.
-    origin = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
+    origin = origin_of(code)
     if isinstance(code, type) and origin.startswith("torch."):
         # Containers and dropout change with their contents and with train().
-        return bool(origin == nn.SiLU.__module__)
-    return origin == model_file or str(origin).partition(".")[0] in _LIBRARIES
+        return origin == nn.SiLU.__module__
+    return origin == model_file or origin.partition(".")[0] in _LIBRARIES
 
 
 def obstacle(experts: Experts) -> str | None:
@@ -67,7 +71,7 @@ def obstacle(experts: Experts) -> str | None:
         if vars(part).get("_call_impl") != part.forward:
             if _has_hooks(vars(part)):
                 return f"its {path} has a hook"
-            if _has_global_hooks():
+            if has_global_hooks():
                 return f"a global module hook applies to its {path}"
         if "forward" in vars(part):
             return f"the forward of its {path} was replaced"
@@ -126,7 +130,7 @@ class Watch:
         state.extend(map(own.get, self.names))
         state.append(_comparable(own.get("act_fn")))
         for part, members, names in self.parts:
-            state.extend((type(part), type(part).forward, _has_hooks(members), _has_global_hooks()))
+            state.extend((type(part), type(part).forward, _has_hooks(members), has_global_hooks()))
             state.extend([_comparable(members.get(name)) for name in names])
             state.extend(members["_modules"].values())
         return state

@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from megaweave.sharding._optimizers import sharded_state
 from megaweave.sharding._share import Share
-from megaweave.sharding._tensor import ExpertShard
+from megaweave.sharding._tensor import ExpertShard, is_packed
 
 # A dictionary, and the key under which it has a shard.
 Place = tuple[MutableMapping[str, Any], str]
@@ -107,6 +107,12 @@ def _stands_in_for(module: str, kind: str, name: str) -> Callable[[Method], Meth
 
 @_stands_in_for("transformers.modeling_utils", "PreTrainedModel", "save_pretrained")
 def _save_pretrained(stock: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    for name, parameter in () if hasattr(model, "peft_config") else model.named_parameters():
+        if is_packed(parameter):
+            raise ValueError(
+                f"{name} is packed, which save_pretrained cannot write. Keep the checkpoint that it "
+                "came from, or torch.save the model's state_dict"
+            )
     own = _in_saved_model(model)
     if not own:
         return stock(model, *args, **kwargs)
@@ -231,6 +237,8 @@ def _wrap(stock: Method, function: Method) -> Method:
 def _wrap_imported(*_: object) -> None:
     """Importing them all would take seconds. So this looks again whenever a module is put into
     another, DistributedDataParallel among them, and at each step of an optimizer."""
+    if torch.compiler.is_compiling():
+        return
     if torch.compiler.is_compiling():
         return
     for module in [each for each in _pending if each in sys.modules]:

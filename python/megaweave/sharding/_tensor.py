@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import torch
 from torch import Tensor, nn
 
+from megaweave._plain import PACKED_CLASSES
 from megaweave._workspace import Placement, _restore
 from megaweave.sharding._share import Share
 
@@ -192,6 +193,11 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
         return None if gradient is None else ExpertShard(gradient, ctx.share)
+
+
+def is_packed(weight: object) -> bool:
+    """Whether it is a PackedTensor, or a shard of one."""
+    return type(weight._local if type(weight) is ExpertShard else weight) in PACKED_CLASSES
 
 
 def to_local(operand: Any, placement: Placement) -> Any:

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from megaweave._operator import Tensors
 from megaweave._workspace import Placement
 from megaweave.sharding._modules import find_shards
-from megaweave.sharding._tensor import ExpertShard, to_local
+from megaweave.sharding._tensor import ExpertShard, is_packed, to_local
 
 # Set on each module inside a wrapper. FSDP sets the second itself.
 _IN_DDP, _IN_FSDP = "_megaweave_in_ddp", "_is_fsdp_managed_module"
@@ -131,6 +131,9 @@ def _keep_shards_out_of_ddp(parent: nn.Module, name: str, module: nn.Module | No
     DDP also reads names to ignore from the model, but those are wrong as soon as something else,
     such as torch.compile, stands between the two.
     """
+    # Slicing a ModuleList registers modules, in the middle of a forward.
+    if torch.compiler.is_compiling():
+        return
     _parents[id(module)] = parent
     if not isinstance(parent, DistributedDataParallel) or name != "module" or module is None:
         return
@@ -143,6 +146,11 @@ def _keep_shards_out_of_ddp(parent: nn.Module, name: str, module: nn.Module | No
             )
         # DDP spells a parameter of the outermost module both ways.
         parent.parameters_to_ignore.update((path, f".{path}"))
+    # Nothing can be written to these, and nothing makes them differ.
+    frozen = [
+        path for path, each in module.named_parameters(remove_duplicate=False) if is_packed(each)
+    ]
+    parent.parameters_to_ignore.update(*((path, f".{path}") for path in frozen))
     for path, parameter in module.named_parameters() if average_gradients(module) else ():
         if path not in parent.parameters_to_ignore:
             setattr(parameter, _REPLICATED, True)

@@ -24,7 +24,8 @@ INLINE int64_t group_rows(groups all, int64_t group)
 }
 
 /* Each tile function exists once for every number of rows up to its tile's. */
-#define UP_TO_4(f) f(1) f(2) f(3) f(4)
+#define UP_TO_3(f) f(1) f(2) f(3)
+#define UP_TO_4(f) UP_TO_3(f) f(4)
 #define UP_TO_6(f) UP_TO_4(f) f(5) f(6)
 #define UP_TO_8(f) UP_TO_6(f) f(7) f(8)
 #define UP_TO_NUMBER(most, f) UP_TO_##most(f)

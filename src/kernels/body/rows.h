@@ -4,19 +4,6 @@
 
 #include "kernels/body/pair.h"
 
-static void add_bias(const mw_product *product)
-{
-    const int64_t columns = product->columns;
-    for (int64_t r = 0; r < product->rows; r++) {
-        char *out = place_at(product->out, MW_FLOAT32, r * product->out_stride);
-        for (int64_t c = 0; c < columns; c += PAIR) {
-            pair bias = pair_load(product->bias, product->bias_dtype, c, columns, MW_FLOAT32);
-            pair sum = pair_add(pair_load(out, MW_FLOAT32, c, columns, MW_FLOAT32), bias);
-            pair_store(out, MW_FLOAT32, c, columns, MW_FLOAT32, sum);
-        }
-    }
-}
-
 static void sum_rows(const float *const *rows, const float *weights, int64_t terms, int64_t count,
                      void *out, mw_dtype out_dtype)
 {

@@ -1,13 +1,15 @@
-/* The whole body, and the table of the set that includes it. */
+/* The whole body, and the table of the set that includes it, with its SET_NAME and SET_TABLE. */
 #ifndef MW_KERNELS_BODY_TABLE_H
 #define MW_KERNELS_BODY_TABLE_H
 
 #include "kernels/body/activation.h"
+#include "kernels/body/attention.h"
 #include "kernels/body/blend.h"
 #include "kernels/body/broadcast.h"
 #include "kernels/body/dot.h"
 #include "kernels/body/outer.h"
 #include "kernels/body/rows.h"
+#include "kernels/body/sums.h"
 #include "kernels/sets.h"
 
 #if LANES == 16
@@ -25,7 +27,8 @@ typedef union any_scratch {
 
 static size_t packed_bytes(int64_t rows, int64_t k_size)
 {
-    int64_t padded = mw_max(mw_round_up(k_size, DOT_STEP), mw_round_up(k_size, BROADCAST_K_BLOCK));
+    _Static_assert(MW_INT8_PADDING % DOT_STEP + MW_INT8_PADDING % BROADCAST_K_BLOCK == 0, "pads");
+    int64_t padded = mw_round_up(k_size, MW_INT8_PADDING);
     /* The transposed form packs whole groups. */
     rows = rows < TRANSPOSED_ROWS ? rows : mw_round_up(rows, STRIP_ROWS);
     return (size_t)mw_times(mw_times(rows, padded), sizeof(float));
@@ -49,8 +52,7 @@ static void multiply_dot(const mw_product *product, const void *packed, void *sc
     else
         transposed_multiply(product, packed, scratch);
 #endif
-    if (product->bias)
-        add_bias(product);
+    add_bias(product);
 }
 
 static void pack_for_broadcast(const mw_product *product, const mw_rows *in, void *packed)
@@ -61,8 +63,7 @@ static void pack_for_broadcast(const mw_product *product, const mw_rows *in, voi
 static void multiply_broadcast(const mw_product *product, const void *packed, void *scratch)
 {
     broadcast_multiply(product, packed, scratch);
-    if (product->bias)
-        add_bias(product);
+    add_bias(product);
 }
 
 static const mw_microkernel microkernels[] = {
@@ -89,6 +90,8 @@ const mw_kernels SET_TABLE = {
     .blend = blend,
     .dots = dots,
     .times = times,
+    .attend = attend,
+    .merge = merge,
 };
 
 #endif

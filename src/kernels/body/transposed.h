@@ -33,20 +33,6 @@ INLINE int64_t chain_of(int64_t lane)
     return (lane & ~3) | (lane & 1) << 1 | (lane & 2) >> 1;
 }
 
-INLINE void square_transpose(vec square[LANES])
-{
-    UNROLLED
-    for (int level = 0; level < CHAIN_LEVELS; level++) {
-        pair zipped[LANES / 2];
-        UNROLLED
-        for (int i = 0; i < LANES / 2; i++)
-            zipped[i] = pair_zip((pair){{square[i], square[LANES / 2 + i]}});
-        UNROLLED
-        for (int i = 0; i < LANES; i++)
-            square[i] = zipped[i / 2].half[i % 2];
-    }
-}
-
 /* The steps of the chunk that begins at `k`. What whole steps leave is a chunk of its own. */
 INLINE int64_t chunk_steps(int64_t k_size, int64_t k)
 {

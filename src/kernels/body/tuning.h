@@ -79,4 +79,18 @@
 /* Output rows that share a packed panel. Raising it packs less often, and costs scratch. */
 #define OUTER_ROWS ((int64_t)528)
 
+/* Bits. Elements of a packed row that are unpacked at a time, and summed in registers against
+ * activations in 8 bits. Raising it adds to the output less often, but the panel must stay in L1.
+ */
+#define PACKED_CHUNK ((int64_t)512)
+
+/* Bits. The same against fp32 activations. */
+#define EXACT_TERMS ((int64_t)128)
+
+/* Parts of the next packed rows that are prefetched side by side. */
+#define PACKED_STREAMS 4
+
+/* Unpacking a panel takes as long as multiplying it with so many rows. */
+#define UNPACKING_ROWS ((int64_t)3)
+
 #endif

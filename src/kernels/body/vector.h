@@ -1,7 +1,6 @@
-/* The vector layer under the kernels' one body. A file of sets/ defines these, includes this
- * header, defines the functions that are only declared here, and includes table.h:
+/* The vector layer under the kernels' one body. A header of sets/ defines these, includes this
+ * header, and defines the functions that are only declared here:
  *
- *     SET_NAME, SET_TABLE     the table's name and symbol
  *     LANES                   floats in a vector: 4, 8 or 16
  *     DOT_ROWS, DOT_COLUMNS   the register tile of dot.h: 4 or 6, by at most 4
  *     STRIP_ROWS              the rows of the register tile of strip.h: 4, 6 or 8 */
@@ -94,6 +93,20 @@ INLINE pair pair_zip(pair p)
 {
     return (pair){{SHUFFLE(p.half[0], p.half[1], LANE_ZIP_LOW),
                    SHUFFLE(p.half[0], p.half[1], LANE_ZIP_HIGH)}};
+}
+
+INLINE void square_transpose(vec square[LANES])
+{
+    UNROLLED
+    for (int level = 0; level < (LANES == 16 ? 4 : LANES == 8 ? 3 : 2); level++) {
+        pair zipped[LANES / 2];
+        UNROLLED
+        for (int i = 0; i < LANES / 2; i++)
+            zipped[i] = pair_zip((pair){{square[i], square[LANES / 2 + i]}});
+        UNROLLED
+        for (int i = 0; i < LANES; i++)
+            square[i] = zipped[i / 2].half[i % 2];
+    }
 }
 
 INLINE void quad_transpose(quad q[4])

@@ -10,11 +10,11 @@ int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t k_size)
 }
 
 mw_status mw_gemm_find(const mw_kernels *kernels, const mw_weight *weight, bool transposed,
-                       const mw_microkernel **found)
+                       mw_precision precision, const mw_microkernel **found)
 {
     mw_form form =
         (weight->layout == MW_LAYOUT_OUT_IN) != transposed ? MW_FORM_DOT : MW_FORM_BROADCAST;
-    *found = mw_microkernel_find(kernels, weight->dtype, form);
+    *found = mw_microkernel_find(kernels, weight->dtype, form, precision);
     if (*found)
         return MW_OK;
     return mw_fail(MW_ERROR_UNSUPPORTED, "the %s kernels cannot multiply with %s in this direction",
@@ -25,18 +25,23 @@ mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw
                            mw_gemm_output out)
 {
     const mw_microkernel *kernel = NULL;
-    MW_TRY(mw_gemm_find(tile->kernels, weight, tile->transposed, &kernel));
-    mw_weight part = tile->transposed ? mw_weight_at(weight, 0, 0, out.first)
-                                      : mw_weight_at(weight, 0, out.first, 0);
+    MW_TRY(mw_gemm_find(tile->kernels, weight, tile->transposed, tile->precision, &kernel));
     mw_product product = {.rows = tile->rows,
                           .k_size = tile->k_size,
                           .columns = out.columns,
                           .form = kernel->form,
-                          .weight_dtype = part.dtype,
-                          .weights = part.data,
-                          .weight_stride = mw_weight_row_stride(&part),
+                          .weight_dtype = weight->dtype,
+                          .weight_stride = mw_weight_row_stride(weight),
                           .out = out.data,
-                          .out_stride = out.stride};
+                          .out_stride = out.stride,
+                          .matrix = weight,
+                          .matrix_inputs = tile->transposed ? tile->all_columns : tile->k_size,
+                          .first_column = out.first,
+                          .first_term = tile->first_term};
+    if (mw_dtype_is_float(weight->dtype))
+        product.weights = tile->transposed
+                              ? mw_weight_at(weight, 0, tile->first_term, out.first).data
+                              : mw_weight_at(weight, 0, out.first, 0).data;
     if (bias) {
         product.bias = mw_weight_at(bias, 0, 0, out.first).data;
         product.bias_dtype = bias->dtype;

@@ -13,6 +13,9 @@ typedef struct mw_gemm_tile {
     int64_t rows, k_size;
     bool transposed; /* The sums run over the weight's outputs, as for the gradient of an input. */
     void *room;      /* mw_gemm_room bytes, aligned to 64. */
+    mw_precision precision;
+    int64_t all_columns; /* Of the whole product, if it is transposed and the weight is packed. */
+    int64_t first_term;  /* If it is transposed, the first output that the sums run over. */
     const mw_microkernel *packed_for;
 } mw_gemm_tile;
 
@@ -28,7 +31,7 @@ int64_t mw_gemm_room(const mw_kernels *kernels, int64_t rows, int64_t k_size);
 
 /* Fails if the instruction set has none for that resolved weight. */
 mw_status mw_gemm_find(const mw_kernels *kernels, const mw_weight *weight, bool transposed,
-                       const mw_microkernel **found);
+                       mw_precision precision, const mw_microkernel **found);
 
 /* Both are resolved, and begin at their matrix's first element. `bias`, one row, may be null. */
 mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw_weight *bias,

@@ -36,7 +36,8 @@ static mw_linear_spec gate_up_of(const mw_ffn *ffn, const char *name, mw_tensor 
                             .interleaved = ffn->interleaved,
                             .up_weight = ffn->weights[FFN_UP],
                             .up_bias = ffn->weights[FFN_UP_BIAS],
-                            .pre_activation = pre_activation};
+                            .pre_activation = pre_activation,
+                            .precision = ffn->precision};
 }
 
 mw_status mw_ffn_add_forward(mw_graph *graph, const mw_ffn *ffn)
@@ -44,11 +45,14 @@ mw_status mw_ffn_add_forward(mw_graph *graph, const mw_ffn *ffn)
     mw_linear_spec gate_up = gate_up_of(ffn, "gate_up", ffn->saved);
     gate_up.out = ffn->hidden;
     gate_up.row_logits = ffn->row_logits;
-    MW_TRY(mw_linear_add(graph, &gate_up, reading(ffn, ffn->x)));
+    mw_linear_options options = reading(ffn, ffn->x);
+    options.rounds_once = true;
+    MW_TRY(mw_linear_add(graph, &gate_up, options));
     mw_linear_spec down = {.name = "down",
                            .weight = ffn->weights[FFN_DOWN],
                            .bias = ffn->weights[FFN_DOWN_BIAS],
-                           .out = ffn->result};
+                           .out = ffn->result,
+                           .precision = ffn->precision};
     return mw_linear_add(graph, &down, reading(ffn, (mw_source){ffn->hidden}));
 }
 

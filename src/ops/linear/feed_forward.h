@@ -20,6 +20,7 @@ typedef struct mw_ffn {
     int64_t hidden_size, intermediate_size;
     mw_activation activation; /* With its defaults filled in. */
     bool interleaved, background;
+    mw_precision precision;
     int64_t first_expert;
     mw_source x, dy;
     mw_tensor weights[FFN_PARTS], gradients[FFN_PARTS];

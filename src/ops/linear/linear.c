@@ -26,7 +26,8 @@ static mw_status read_activation(mw_graph *graph, const mw_linear_spec *spec,
     p->activation = *spec->activation;
     MW_TRY(mw_activation_read(&p->activation));
     p->shape.halves = p->activation.kind == MW_RELU2 ? 1 : 2;
-    p->interleaved = spec->interleaved && p->shape.halves == 2;
+    p->interleaved = spec->interleaved && p->shape.halves == 2 && !spec->up_weight;
+    p->has_joined_bias = spec->interleaved && spec->up_weight && spec->bias;
     if (!spec->up_weight) {
         if (p->shape.columns % p->shape.halves || spec->up_bias)
             return mw_fail(MW_ERROR_ARGUMENT,
@@ -37,12 +38,12 @@ static mw_status read_activation(mw_graph *graph, const mw_linear_spec *spec,
     }
     mw_tensor_spec up;
     MW_TRY(read_weight(graph, "up_weight", spec->up_weight, &up));
-    if (p->shape.halves == 1 || p->interleaved || up.rows != weight->rows ||
+    if (p->shape.halves == 1 || (spec->interleaved && spec->up_bias) || up.rows != weight->rows ||
         up.columns != weight->columns || up.experts != weight->experts ||
         (up.experts && up.sharded != weight->sharded))
         return mw_fail(MW_ERROR_ARGUMENT,
                        "an `up_weight` has the shape of the weight, and needs an "
-                       "activation with a gate that is not interleaved");
+                       "activation with a gate. An interleaved bias leaves none for `up_bias`");
     return mw_node_vector(graph, "up_bias", spec->up_bias, up.experts, p->shape.columns);
 }
 
@@ -86,7 +87,8 @@ static mw_status add_stage(mw_graph *graph, const mw_linear_spec *spec,
         [PRODUCT_UP_WEIGHT] = {spec->up_weight, MW_READ, span},
         [PRODUCT_UP_BIAS] = {spec->up_bias, MW_READ, span},
         [PRODUCT_ADDEND] = by_tiles(spec->addend, accumulates ? MW_UPDATE : MW_READ),
-        [PRODUCT_LOGITS] = mw_by_rows(spec->row_logits, MW_READ)};
+        [PRODUCT_LOGITS] = mw_by_rows(spec->row_logits, MW_READ),
+        [PRODUCT_QUANTIZED] = mw_whole(p->common.quantized)};
     MW_TRY(mw_source_declare(graph, p->common.sources[0], p->shape.k_size, options->is_slice,
                              MW_AXIS_ROWS, accesses + PRODUCT_IN));
     MW_TRY(mw_node_operand(graph, "in", accesses[PRODUCT_IN].tensor, 0, 0, &in));
@@ -123,9 +125,12 @@ mw_status mw_linear_add(mw_graph *graph, mw_linear_spec *spec, mw_linear_options
                                      .halves = 1,
                                      .max_columns = options.max_columns},
                            .scale = spec->scale != 0 ? spec->scale : 1,
+                           .precision = spec->precision,
                            .transposed = spec->transposed};
+    MW_TRY(mw_check_range("precision", spec->precision, 0, MW_PRECISION_BFLOAT16));
     mw_tiling *tiling = &p.common.tiling;
-    MW_TRY(mw_node_vector(graph, "bias", spec->bias, weight.experts, p.shape.columns));
+    MW_TRY(mw_node_vector(graph, "bias", spec->bias, weight.experts,
+                          p.shape.columns * (spec->interleaved && spec->up_weight ? 2 : 1)));
     MW_TRY(read_activation(graph, spec, &weight, &p));
     MW_TRY(mw_linear_bounds(graph, mw_source_index(p.common.sources[0]), &weight, &tiling->bounds));
     MW_TRY(check_rows(graph, spec, &options, &p));
@@ -141,6 +146,12 @@ mw_status mw_linear_add(mw_graph *graph, mw_linear_spec *spec, mw_linear_options
     p.up_weight = spec->up_weight;
     p.addend = spec->addend;
     p.row_logits = spec->row_logits;
+    mw_tensor_spec in;
+    MW_TRY(mw_node_operand(graph, "in", p.common.sources[0].tensor, 0, 0, &in));
+    if (options.rounds_once && spec->precision >= MW_PRECISION_INT8 && !spec->transposed &&
+        !in.bounds)
+        p.common.quantized = mw_linear_add_quantize(graph, spec->name, p.common.sources[0].tensor,
+                                                    p.shape.k_size, spec->weight);
     return add_stage(graph, spec, &options, &p);
 }
 
@@ -159,7 +170,7 @@ mw_tensor mw_graph_linear(mw_graph *graph, const mw_linear_spec *given)
 {
     mw_linear_spec spec;
     mw_status status = mw_struct_read("mw_linear_spec", given, sizeof spec, &spec);
-    return add(graph, status, &spec, (mw_linear_options){0});
+    return add(graph, status, &spec, (mw_linear_options){.rounds_once = true});
 }
 
 mw_tensor mw_graph_matmul(mw_graph *graph, const mw_matmul_spec *given)

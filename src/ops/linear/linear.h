@@ -26,7 +26,8 @@ typedef struct mw_linear_common {
     mw_source sources[2];
     mw_alias input, output;
     mw_condition when;
-    mw_tensor lent; /* An optional output that the dumper should give memory. */
+    mw_tensor quantized; /* The first source's tensor in 8 bits, or 0. */
+    mw_tensor lent;      /* An optional output that the dumper should give memory. */
 } mw_linear_common;
 
 typedef struct mw_linear_options {
@@ -34,6 +35,7 @@ typedef struct mw_linear_options {
     bool is_slice;  /* The input and the output may have more columns than the weight needs. */
     bool keeps_cut; /* A dense product has a group for each part of its input. */
     bool only_pre_activation;
+    bool rounds_once; /* If the precision names 8 bits, a stage rounds the input. */
     int64_t max_columns;
     int64_t first_expert;
     mw_tensor after; /* The stage waits until this has been written. */
@@ -45,6 +47,13 @@ mw_status mw_linear_add(mw_graph *graph, mw_linear_spec *spec, mw_linear_options
 /* gradient.c. out [N, K] = the sum over rows of the first source [N] times the second [K]. */
 mw_status mw_linear_add_gradient(mw_graph *graph, const char *name, mw_tensor out,
                                  mw_linear_options options);
+
+/* quantize.c. Adds a stage that rounds `in` to 8 bits, and returns its output. */
+mw_tensor mw_linear_add_quantize(mw_graph *graph, const char *name, mw_tensor in, int64_t columns,
+                                 mw_tensor weight);
+
+/* Whether that stage does so in this launch. Otherwise each tile does, with the same bits. */
+bool mw_linear_is_quantized(const mw_task *task, mw_tensor in, int weight_access);
 
 /* sources.c */
 

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "formats/weight.h"
 #include "kernels/gemm/gemm.h"
 
 enum {
@@ -30,8 +31,9 @@ static bool takes_floats(const mw_view *view)
 
 static mw_status multiply(const mw_task *task, mw_gemm_tile *gemm, int access, mw_gemm_output out)
 {
+    const mw_product_params *p = task->params;
     mw_weight weight = mw_task_weight(task, access);
-    mw_weight bias = mw_task_weight(task, access + 1);
+    mw_weight bias = p->has_joined_bias ? (mw_weight){0} : mw_task_weight(task, access + 1);
     if (!weight.data)
         return mw_fail(MW_ERROR_ARGUMENT, "a matrix product lacks its weight");
     return mw_gemm_multiply(gemm, &weight, bias.data ? &bias : NULL, out);
@@ -56,7 +58,21 @@ static mw_status multiply_all(const mw_task *task, mw_gemm_tile *gemm, mw_gated 
                     (mw_gemm_output){sums.up, stride, first, count});
 }
 
-/* `spare` has room for one row. */
+/* `spare` has room for one row, here and below. */
+static void add_joined_bias(const mw_task *task, const mw_kernels *kernels, mw_gated sums,
+                            int64_t stride, float *spare)
+{
+    const mw_weight bias = mw_task_weight(task, PRODUCT_BIAS);
+    kernels->convert(mw_weight_at(&bias, 0, 0, 2 * task->piece.column).data, bias.dtype,
+                     2 * sums.count, spare, MW_FLOAT32);
+    for (int64_t row = 0; row < task->piece.rows; row++) {
+        for (int64_t i = 0; i < sums.count; i++) {
+            sums.gate[row * stride + i] += spare[2 * i];
+            sums.up[row * stride + i] += spare[2 * i + 1];
+        }
+    }
+}
+
 static void finish_rows(const mw_task *task, const mw_kernels *kernels, const operands *o,
                         mw_gated sums, int64_t stride, float *spare)
 {
@@ -98,11 +114,18 @@ static mw_status run(const mw_task *task)
     mw_gemm_tile gemm = {.rows = rows,
                          .k_size = p->shape.k_size,
                          .transposed = p->transposed,
-                         .room = task->scratch};
+                         .room = task->scratch,
+                         .precision = p->precision,
+                         .all_columns = p->shape.columns * (p->up_weight ? 1 : p->shape.halves)};
     operands o;
     mw_view kept;
     MW_TRY(mw_kernels_get(&gemm.kernels));
     MW_TRY(mw_source_rows(task, p->common.sources[0], PRODUCT_IN, rows, &gemm.in));
+    if (p->common.quantized &&
+        mw_linear_is_quantized(task, p->common.sources[0].tensor, PRODUCT_WEIGHT)) {
+        gemm.in.origin = &task->views[p->common.sources[0].tensor];
+        gemm.in.quantized = task->views[p->common.quantized].data;
+    }
     MW_TRY(mw_node_piece(task, PRODUCT_OUT, p->out, rows, &o.out));
     MW_TRY(mw_node_piece(task, PRODUCT_GATES, p->pre_activation, rows, &kept));
     MW_TRY(mw_node_piece(task, PRODUCT_ADDEND, p->addend, rows, &o.addend));
@@ -126,6 +149,8 @@ static mw_status run(const mw_task *task)
         sums = (mw_gated){first, first + (direct ? p->shape.columns : count), 1, count};
 
     MW_TRY(multiply_all(task, &gemm, sums, stride));
+    if (p->has_joined_bias && sums.gate)
+        add_joined_bias(task, gemm.kernels, sums, stride, spare);
     if (o.out.data)
         finish_rows(task, gemm.kernels, &o, sums, stride, spare);
     return MW_OK;
@@ -148,7 +173,7 @@ static mw_cut cut(const mw_task *group)
     /* If there is no kernel, the first tile says why. */
     mw_weight weight = mw_task_weight(group, PRODUCT_WEIGHT);
     bool has_kernel = mw_kernels_get(&kernels) == MW_OK &&
-                      mw_gemm_find(kernels, &weight, p->transposed, &kernel) == MW_OK;
+                      mw_gemm_find(kernels, &weight, p->transposed, p->precision, &kernel) == MW_OK;
     int64_t run_bytes =
         lies_across(p, &weight) ? p->shape.columns * mw_float_size(weight.dtype) : 0;
     return mw_cut_product(group, &p->common.tiling, &p->shape,
@@ -169,6 +194,8 @@ static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region 
         region->columns = source->first_column + p->shape.k_size;
     } else if (access == PRODUCT_WEIGHT && !p->common.tiling.bounds && p->shape.halves == 1) {
         mw_weight weight = mw_task_weight(task, access);
+        if (lies_across(p, &weight) && !mw_dtype_is_float(weight.dtype))
+            return;
         *(lies_across(p, &weight) ? &region->column : &region->row) = task->piece.column;
         *(lies_across(p, &weight) ? &region->columns : &region->rows) = task->piece.columns;
     }
@@ -181,5 +208,13 @@ static double count_flops(const mw_task *task)
            (double)shape->k_size;
 }
 
+static double count_bytes(const mw_task *task)
+{
+    const mw_product_shape *shape = &((const mw_product_params *)task->params)->shape;
+    const mw_weight weight = mw_task_weight(task, PRODUCT_WEIGHT);
+    return mw_weight_element_bytes(&weight) *
+           (double)(task->piece.columns * shape->halves * shape->k_size);
+}
+
 const mw_task_type mw_product_task = {
-    sizeof(mw_task_type), "linear.product", run, narrow, count_flops, cut};
+    sizeof(mw_task_type), "linear.product", run, narrow, count_flops, cut, count_bytes};

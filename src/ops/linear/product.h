@@ -16,6 +16,7 @@ enum {
     PRODUCT_UP_BIAS,
     PRODUCT_ADDEND,
     PRODUCT_LOGITS,
+    PRODUCT_QUANTIZED,
     PRODUCT_ACCESSES
 };
 
@@ -24,8 +25,10 @@ typedef struct mw_product_params {
     mw_product_shape shape;
     mw_activation activation;
     float scale;
+    mw_precision precision;
     mw_tensor out, pre_activation, weight, up_weight, addend, row_logits;
     bool is_activated, interleaved, transposed;
+    bool has_joined_bias; /* It is interleaved, while gate and up have a weight each. */
 } mw_product_params;
 
 extern const mw_task_type mw_product_task;

@@ -52,6 +52,8 @@ static mw_status bind(mw_operand *operand)
             operand->use = MW_OPERAND_HIDDEN;
         }
     }
+    if (operand->tensor == common->quantized)
+        operand->use = MW_OPERAND_HIDDEN;
     if (operand->tensor == alias->tensor) {
         operand->name = alias->name;
         operand->columns = alias->columns;

@@ -3,7 +3,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/format.h"
 #include "formats/weight.h"
+#include "ops/linear/feed_forward.h"
 #include "ops/moe/tasks.h"
 
 enum {
@@ -13,7 +15,8 @@ enum {
     TERMS_BYTES = MOE_LAYER_TERMS_BYTES + 200
 };
 
-static const char *const part_names[] = {"gate_up", "down", "gate_up_bias", "down_bias"};
+static const char *const part_names[] = {"gate_up",   "down", "gate_up_bias",
+                                         "down_bias", "up",   "up_bias"};
 
 static int64_t default_wave(const mw_moe_shape *shape, int64_t other_bytes)
 {
@@ -31,6 +34,8 @@ mw_status mw_moe_begin_pass(const mw_moe_options *options, mw_variant variant, i
     mw_moe_layer *layer = &pass->layer;
     MW_TRY(mw_moe_read_shape(options, variant.rank, variant.ranks, &layer->shape));
     MW_TRY(mw_check_count("wave_tokens", options->wave_tokens));
+    if (variant.is_on_gpu && options->separate_up)
+        return mw_fail(MW_ERROR_UNSUPPORTED, "the CUDA back end takes no separate up weight");
     layer->is_backward = variant.is_backward;
     layer->is_on_gpu = variant.is_on_gpu;
     layer->has_header = true;
@@ -40,10 +45,22 @@ mw_status mw_moe_begin_pass(const mw_moe_options *options, mw_variant variant, i
     return MW_OK;
 }
 
+static int count_parts(const mw_moe_shape *shape)
+{
+    return shape->separate_up ? FFN_PARTS : FFN_UP;
+}
+
+static bool is_bias(int part)
+{
+    return part >= FFN_GATE_UP_BIAS && part != FFN_UP;
+}
+
 static mw_weight_shape shape_of(const mw_moe_shape *shape, int part)
 {
-    const int64_t outputs[] = {shape->pre, shape->hidden, 1, 1};
-    const int64_t inputs[] = {shape->hidden, shape->intermediate, shape->pre, shape->hidden};
+    const int64_t first = shape->separate_up ? shape->intermediate : shape->pre;
+    const int64_t outputs[] = {first, shape->hidden, 1, 1, first, 1};
+    const int64_t inputs[] = {shape->hidden, shape->intermediate, first,
+                              shape->hidden, shape->hidden,       first};
     return (mw_weight_shape){shape->local_experts, outputs[part], inputs[part]};
 }
 
@@ -56,16 +73,17 @@ static void add(mw_graph *graph, mw_moe_layer *layer, int port, const char *name
 
 static void add_parts(mw_graph *graph, mw_moe_layer *layer, mw_role role)
 {
-    static const char *const names[][MOE_PARTS] = {
-        {"gate_up", "down", "gate_up bias", "down bias"},
-        {"gate_up gradient", "down gradient", "gate_up bias gradient", "down bias gradient"}};
+    static const char *const names[][FFN_PARTS] = {
+        {"gate_up", "down", "gate_up bias", "down bias", "up", "up bias"},
+        {"gate_up gradient", "down gradient", "gate_up bias gradient", "down bias gradient",
+         "up gradient", "up bias gradient"}};
     bool is_gradient = role == MW_ROLE_GRADIENT;
-    for (int part = 0; part < MOE_PARTS; part++) {
+    for (int part = 0; part < count_parts(&layer->shape); part++) {
         mw_weight_shape shape = shape_of(&layer->shape, part);
         mw_tensor_spec spec = mw_matrix(role, shape.outputs, shape.inputs);
         spec.experts = layer->shape.experts;
         spec.sharded = true;
-        spec.optional = is_gradient || part >= MOE_PART_B1;
+        spec.optional = is_gradient || is_bias(part);
         add(graph, layer, (is_gradient ? MOE_W1_GRADIENT : MOE_W1) + part, names[is_gradient][part],
             spec);
     }
@@ -116,19 +134,22 @@ static mw_status bind_part(const mw_moe_layer *layer, int port, mw_weight weight
     bool is_gradient = port >= MOE_W1_GRADIENT;
     int part = port - (is_gradient ? MOE_W1_GRADIENT : MOE_W1);
     mw_strides given = weight.strides;
-    if (!weight.data && !is_gradient && part >= MOE_PART_B1)
+    if (!weight.data && !is_gradient && is_bias(part))
         return MW_OK;
     if (!weight.data && layer->shape.local_experts)
         return mw_fail(MW_ERROR_ARGUMENT, "is null, and this rank holds %" PRId64 " experts",
                        layer->shape.local_experts);
-    if (part >= MOE_PART_B1 && (given.expert || given.output) && given.output != 1)
+    if (is_bias(part) && (given.expert || given.output) && given.output != 1)
         return mw_fail(MW_ERROR_ARGUMENT,
                        "has strides (%" PRId64 ", %" PRId64 "); that of the outputs must be 1",
                        given.expert, given.output);
-    if (part >= MOE_PART_B1)
+    if (is_bias(part))
         weight.strides = (mw_strides){given.expert, 0, given.output};
     else if (call->inputs.layout)
         weight.layout = call->inputs.layout;
+    if (layer->is_on_gpu && mw_dtype_is_packed(weight.dtype))
+        return mw_fail(MW_ERROR_ARGUMENT, "is %s, and the CUDA back end reads no packed weights",
+                       mw_dtype_name(weight.dtype));
     if (weight.data && layer->shape.local_experts)
         MW_TRY(mw_weight_resolve(&weight, shape_of(&layer->shape, part), is_gradient));
     mw_bind_weight(&call->binder, layer->tensors[port], &weight, accumulate);
@@ -141,14 +162,16 @@ static mw_status bind_part(const mw_moe_layer *layer, int port, mw_weight weight
 mw_status mw_moe_bind_weights(const mw_moe_layer *layer, mw_moe_call *call)
 {
     const mw_moe_inputs *inputs = &call->inputs;
-    const mw_weight *parts[] = {&inputs->gate_up, &inputs->down, &inputs->gate_up_bias,
-                                &inputs->down_bias};
+    const mw_weight *parts[] = {&inputs->gate_up,   &inputs->down, &inputs->gate_up_bias,
+                                &inputs->down_bias, &inputs->up,   &inputs->up_bias};
+    if (!layer->shape.separate_up && (inputs->up.data || inputs->up_bias.data))
+        return mw_fail(MW_ERROR_ARGUMENT, "`up` and `up_bias` need a layer with `separate_up`");
     if ((unsigned)inputs->layout > MW_LAYOUT_IN_OUT)
         return mw_fail(MW_ERROR_ARGUMENT, "layout %d is unknown", (int)inputs->layout);
     if (layer->is_on_gpu)
         call->settings = (mw_moe_settings){0};
     mw_bind_view(&call->binder, layer->tensors[MOE_SETTINGS], (mw_view){&call->settings, MW_BYTE});
-    for (int part = 0; part < MOE_PARTS; part++)
+    for (int part = 0; part < count_parts(&layer->shape); part++)
         if (bind_part(layer, MOE_W1 + part, *parts[part], false, call) != MW_OK)
             return mw_fail(MW_ERROR_ARGUMENT, "%s %s", part_names[part], mw_last_error());
     if (!layer->is_backward && !inputs->recompute)
@@ -175,15 +198,18 @@ mw_status mw_moe_bind_saved(const mw_operator *passes, const mw_saved *saved, mw
 mw_status mw_moe_bind_gradients(const mw_moe_layer *layer, const mw_moe_gradients *gradients,
                                 mw_moe_call *call)
 {
-    const mw_moe_gradient *parts[] = {&gradients->gate_up, &gradients->down,
-                                      &gradients->gate_up_bias, &gradients->down_bias};
-    if (gradients->wanted >= 2 * MW_MOE_WANT_DOWN_BIAS)
+    const mw_moe_gradient *parts[] = {&gradients->gate_up,      &gradients->down,
+                                      &gradients->gate_up_bias, &gradients->down_bias,
+                                      &gradients->up,           &gradients->up_bias};
+    const mw_layout layouts[FFN_PARTS] = {
+        call->inputs.gate_up.layout, call->inputs.down.layout, [FFN_UP] = call->inputs.up.layout};
+    if (gradients->wanted >= (unsigned)MW_MOE_WANT_GATE_UP << count_parts(&layer->shape))
         return mw_fail(MW_ERROR_ARGUMENT, "wanted is %u, which has unknown bits",
                        gradients->wanted);
     call->wanted = gradients->wanted;
-    for (int part = 0; part < MOE_PARTS; part++) {
+    for (int part = 0; part < count_parts(&layer->shape); part++) {
         mw_weight place = {parts[part]->data, parts[part]->dtype, parts[part]->strides,
-                           part ? call->inputs.down.layout : call->inputs.gate_up.layout};
+                           layouts[part]};
         if (call->wanted & (unsigned)MW_MOE_WANT_GATE_UP << part &&
             bind_part(layer, MOE_W1_GRADIENT + part, place, parts[part]->accumulate, call) != MW_OK)
             return mw_fail(MW_ERROR_ARGUMENT, "the gradient of %s %s", part_names[part],
@@ -211,7 +237,8 @@ mw_status mw_moe_check_later_ids(const mw_moe_pass *pass, const mw_moe_inputs *i
 static void write_backward_terms(char *end, const mw_moe_call *call)
 {
     static const char *const names[] = {" x",    " routing_weights", " gate_up",
-                                        " down", " gate_up_bias",    " down_bias"};
+                                        " down", " gate_up_bias",    " down_bias",
+                                        " up",   " up_bias"};
     end = stpcpy(end, "\nwanted gradients (");
     for (size_t bit = 0; bit < sizeof names / sizeof *names; bit++)
         if (call->wanted >> bit & 1)

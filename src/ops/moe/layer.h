@@ -88,7 +88,8 @@ typedef struct mw_moe_shape {
     int64_t pre; /* The outputs of W1: I or 2I. */
     int64_t first_expert, local_experts;
     mw_activation activation; /* With its defaults filled in. */
-    int32_t interleaved;
+    int32_t interleaved, separate_up;
+    mw_precision precision;
     int32_t rank, ranks;
 } mw_moe_shape;
 

@@ -132,6 +132,7 @@ static mw_ffn ffn_of(const mw_moe_layer *layer)
                   .intermediate_size = layer->shape.intermediate,
                   .activation = layer->shape.activation,
                   .interleaved = layer->shape.interleaved,
+                  .precision = layer->shape.precision,
                   .first_expert = layer->shape.first_expert,
                   .x = {t[MOE_X], t[MOE_X_ROWS], t[MOE_X_IN]},
                   .dy = {t[MOE_DY], t[MOE_DY_ROWS], t[MOE_DY_IN]},
@@ -217,7 +218,9 @@ static mw_status read_weights(mw_graph *graph, const mw_experts_spec *spec, mw_m
 
 static mw_status add_node(mw_graph *graph, mw_experts_spec *spec)
 {
-    mw_moe_options options = {.activation = spec->activation, .interleaved = spec->interleaved};
+    mw_moe_options options = {.activation = spec->activation,
+                              .interleaved = spec->interleaved,
+                              .precision = spec->precision};
     mw_tensor_spec ids;
     mw_tensor_spec other;
     MW_TRY(read_weights(graph, spec, &options));

@@ -22,6 +22,10 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks, 
     MW_TRY(mw_check_range("experts", options->experts, 1, MAX_EXPERTS));
     MW_TRY(mw_check_range("top_k", options->top_k, 1, MW_MAX_WIDTH));
     bool has_gate = options->activation.kind != MW_RELU2;
+    MW_TRY(mw_check_range("precision", options->precision, 0, MW_PRECISION_BFLOAT16));
+    if (options->separate_up && (!has_gate || options->interleaved))
+        return mw_fail(MW_ERROR_ARGUMENT,
+                       "a separate up weight needs an activation with a gate, not interleaved");
     int64_t first = mw_moe_first_expert(options->experts, ranks, rank);
     *shape = (mw_moe_shape){
         .hidden = options->hidden_size,
@@ -33,6 +37,8 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks, 
         .local_experts = mw_moe_first_expert(options->experts, ranks, rank + 1) - first,
         .activation = options->activation,
         .interleaved = options->interleaved && has_gate,
+        .separate_up = options->separate_up != 0,
+        .precision = options->precision,
         .rank = rank,
         .ranks = ranks,
     };
@@ -46,12 +52,14 @@ void mw_moe_write_terms(const char *name, const mw_moe_shape *shape, char *terms
     if (strlen(name) > NAME_BYTES_SHOWN)
         snprintf(hash, sizeof hash, "... (hash %" PRIx64 ")",
                  mw_hash(MW_HASH_START, name, strlen(name)));
+    static const char *const precisions[] = {"int8", "fp32", "int8", "bf16"};
     const mw_activation *activation = &shape->activation;
-    snprintf(terms, bytes,
-             "layer \"%.*s\"%s\nhidden_size %" PRId64 "\nintermediate_size %" PRId64
-             "\nexperts %" PRId64 "\ntop_k %" PRId64
-             "\nactivation %s\nlimit %.9g\nalpha %.9g\nup_limit %.9g\ninterleaved %d\n",
-             NAME_BYTES_SHOWN, name, hash, shape->hidden, shape->intermediate, shape->experts,
-             shape->top_k, mw_activation_name(activation->kind), activation->limit,
-             activation->alpha, activation->up_limit, shape->interleaved);
+    snprintf(
+        terms, bytes,
+        "layer \"%.*s\"%s\nhidden_size %" PRId64 "\nintermediate_size %" PRId64 "\nexperts %" PRId64
+        "\ntop_k %" PRId64
+        "\nactivation %s\nlimit %.9g\nalpha %.9g\nup_limit %.9g\ninterleaved %d\nprecision %s\n",
+        NAME_BYTES_SHOWN, name, hash, shape->hidden, shape->intermediate, shape->experts,
+        shape->top_k, mw_activation_name(activation->kind), activation->limit, activation->alpha,
+        activation->up_limit, shape->interleaved, precisions[shape->precision]);
 }

@@ -1,11 +1,11 @@
 /* RMSNorm and LayerNorm. */
+#include "ops/norm/norm.h"
+
 #include <math.h>
 
 #include "megaweave/stages.h"
 #include "ops/rows.h"
 #include "ops/squares.h"
-
-#define DEFAULT_EPSILON 1e-6F
 
 enum {
     WEIGHT = ROWS_OUT + 1,
@@ -37,6 +37,21 @@ static void normalise_wide(float *values, int64_t count, double centre, double e
         values[i] = (float)((values[i] - centre) * scale);
 }
 
+static float mean_square_of(const mw_kernels *kernels, const float *values, int64_t count,
+                            float epsilon)
+{
+    return kernels->dot(values, MW_FLOAT32, values, MW_FLOAT32, count) / (float)count + epsilon;
+}
+
+float mw_norm_scale(const mw_kernels *kernels, float *values, int64_t count, float epsilon)
+{
+    float mean_square = mean_square_of(kernels, values, count, epsilon);
+    if (mw_squares_fit(mean_square))
+        return 1 / sqrtf(mean_square);
+    normalise_wide(values, count, 0, epsilon);
+    return 1;
+}
+
 static mw_status run(const mw_task *task)
 {
     const params *p = task->params;
@@ -57,8 +72,7 @@ static mw_status run(const mw_task *task)
         double centre = p->centred ? mean_of(values, count) : 0;
         for (int64_t i = 0; i < count && p->centred; i++)
             values[i] = (float)(values[i] - centre);
-        float squares = kernels->dot(values, MW_FLOAT32, values, MW_FLOAT32, count);
-        float mean_square = squares / (float)count + p->epsilon;
+        float mean_square = mean_square_of(kernels, values, count, p->epsilon);
         float scale = 1 / sqrtf(mean_square);
         if (!mw_squares_fit(mean_square)) {
             mw_rows_load(kernels, &views[ROWS_IN], row, values);
@@ -89,7 +103,7 @@ mw_tensor mw_graph_norm(mw_graph *graph, const mw_norm_spec *given)
     mw_norm_spec spec;
     mw_status status = mw_struct_read("mw_norm_spec", given, sizeof spec, &spec);
     params p = {{{spec.in, spec.out, spec.weight, spec.bias}, .by_row = 2},
-                spec.epsilon != 0 ? spec.epsilon : DEFAULT_EPSILON,
+                spec.epsilon != 0 ? spec.epsilon : MW_DEFAULT_EPSILON,
                 spec.centred};
     if (status == MW_OK)
         status = add(graph, &spec, &p);

@@ -38,8 +38,11 @@ mw_status mw_router_add(mw_graph *graph, mw_router *router)
     MW_TRY(add_output(graph, "weights", ports->x, MW_FLOAT32, shape->top_k, &ports->weights));
     MW_TRY(add_output(graph, "ids", ports->x, MW_INT64, shape->top_k, &ports->ids));
 
-    mw_linear_spec logits = {
-        .name = "logits", .weight = ports->weight, .bias = ports->logit_bias, .out = ports->logits};
+    mw_linear_spec logits = {.name = "logits",
+                             .weight = ports->weight,
+                             .bias = ports->logit_bias,
+                             .out = ports->logits,
+                             .precision = MW_PRECISION_FLOAT32};
     MW_TRY(mw_linear_add(graph, &logits, reading(ports->x, 0)));
     const mw_access accesses[] = {[CHOOSE_WEIGHTS] = mw_by_rows(ports->weights, MW_WRITE),
                                   [CHOOSE_IDS] = mw_by_rows(ports->ids, MW_WRITE),

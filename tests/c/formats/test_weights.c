@@ -62,7 +62,7 @@ static void an_unknown_type_has_no_microkernel(void **state)
     const mw_kernels *kernels = NULL;
     const mw_microkernel *found = NULL;
     assert_ok(mw_kernels_get(&kernels));
-    assert_fails(mw_gemm_find(kernels, &(mw_weight){memory, MW_INT32}, false, &found),
+    assert_fails(mw_gemm_find(kernels, &(mw_weight){memory, MW_INT32}, false, 0, &found),
                  MW_ERROR_UNSUPPORTED, "int32");
 }
 

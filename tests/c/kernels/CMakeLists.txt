@@ -1,4 +1,4 @@
-set(cases activations.c blends.c outers.c products.c rows.c values.c)
+set(cases activations.c blends.c outers.c packed.c products.c rows.c values.c)
 add_library(kernel_cases OBJECT ${cases})
 mw_test(kernels run_native.c $<TARGET_OBJECTS:kernel_cases>)
 mw_test(kernels_choice choice.c)
@@ -40,16 +40,21 @@ if(QEMU_AARCH64 AND AARCH64_CC)
   set(src ${PROJECT_SOURCE_DIR}/src)
   set(objects)
   list(TRANSFORM cases PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+  file(GLOB sets ${src}/kernels/sets/*generic.c ${src}/kernels/sets/*neon*.c)
+  set(options_packed_generic -O1 -DMW_COMPACT_KERNELS)
+  set(options_packed_neon ${options_packed_generic})
+  set(options_packed_neon_dotprod ${options_packed_generic} -march=armv8.2-a+dotprod)
+  set(options_packed_neon_i8mm -march=armv8.2-a+dotprod+i8mm)
   foreach(source ${cases} ${CMAKE_CURRENT_SOURCE_DIR}/run_emulated.c ${src}/base/environment.c
-                 ${src}/base/error.c ${src}/kernels/choose.c ${src}/kernels/sets/generic.c
-                 ${src}/kernels/sets/neon.c)
+                 ${src}/base/error.c ${src}/formats/format.c ${src}/formats/weight.c
+                 ${src}/kernels/choose.c ${sets})
     get_filename_component(name ${source} NAME_WE)
     set(object ${CMAKE_CURRENT_BINARY_DIR}/arm64_${name}.o)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${CMAKE_C_COMPILER_LAUNCHER} ${AARCH64_CC} -std=gnu11 -O2 -Wall -Wextra
-              -ffp-contract=off -D_GNU_SOURCE -I${PROJECT_SOURCE_DIR}/include -I${src}
-              -MD -MF ${object}.d -c ${source} -o ${object}
+              -Wno-missing-field-initializers -ffp-contract=off -D_GNU_SOURCE -I${PROJECT_SOURCE_DIR}/include -I${src}
+              ${options_${name}} -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source}
       DEPFILE ${object}.d
       VERBATIM)
@@ -59,8 +64,12 @@ if(QEMU_AARCH64 AND AARCH64_CC)
   add_custom_command(OUTPUT ${program} DEPENDS ${objects} VERBATIM
                      COMMAND ${AARCH64_CC} -static ${objects} -lm -pthread -o ${program})
   add_custom_target(test_kernels_neon_emulated ALL DEPENDS ${program})
-  add_test(NAME kernels_neon_emulated COMMAND ${QEMU_AARCH64} -cpu cortex-a72 ${program} neon)
-  set_tests_properties(kernels_neon_emulated PROPERTIES ENVIRONMENT MEGAWEAVE_ISA=)
+  set(names neon neon_dotprod neon_i8mm)
+  set(cpus cortex-a72 neoverse-n1 max)
+  foreach(name cpu IN ZIP_LISTS names cpus)
+    add_test(NAME kernels_${name}_emulated COMMAND ${QEMU_AARCH64} -cpu ${cpu} ${program} ${name})
+    set_tests_properties(kernels_${name}_emulated PROPERTIES ENVIRONMENT MEGAWEAVE_ISA=)
+  endforeach()
 else()
   mw_skipped_test(kernels_neon_emulated "needs qemu-user and gcc-aarch64-linux-gnu")
 endif()

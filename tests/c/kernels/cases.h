@@ -6,6 +6,10 @@
 #include "kernels/kernels.h"
 
 /* clang-format off */
+#define PACKED_CASES(f) \
+    f(every_set_decodes_alike) \
+    f(packed_products_match_float64_and_keep_their_bits) \
+    f(sums_of_16_bits_never_saturate)
 #define KERNEL_CASES(f) \
     f(products_match_float64) \
     f(products_keep_their_bits_under_any_cut) \
@@ -28,6 +32,7 @@
 
 #define DECLARE_CASE(name) void name(const mw_kernels *kernels);
 KERNEL_CASES(DECLARE_CASE)
+PACKED_CASES(DECLARE_CASE)
 
 /* The runner's way to fail a case. It does not return. */
 void case_fail(const char *file, int line, const char *format, ...)

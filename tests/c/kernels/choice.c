@@ -10,6 +10,7 @@
 
 #include <cmocka.h>
 
+#include "kernels/sets.h"
 #include "megaweave/version.h"
 
 #ifdef __aarch64__
@@ -42,12 +43,17 @@ static void expect(const char *variable, mw_status status, const char *text)
 static void the_best_set_is_the_default(void **state)
 {
     (void)state;
-    const char *best = "generic";
+    const mw_kernels *kernels = NULL;
+    const char *const *name = mw_set_names;
+    while (mw_kernels_find(*name, &kernels) != MW_OK)
+        name++;
+    const char *best = *name;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        best = __builtin_cpu_supports("avx512f") ? "avx512" : "avx2";
+    assert_int_equal(strncmp(best, "avx", 3) == 0, !!__builtin_cpu_supports("avx2"));
+    assert_int_equal(strncmp(best, "avx512", 6) == 0, !!__builtin_cpu_supports("avx512bw"));
+    assert_int_equal(strncmp(best, "avx512_", 7) == 0, !!__builtin_cpu_supports("avx512vnni"));
 #elif defined(__aarch64__)
-    best = "neon";
+    assert_memory_equal(best, "neon", 4);
 #endif
     expect("", MW_OK, best);
 }
@@ -62,7 +68,7 @@ static void bad_requests_name_their_cause(void **state)
 {
     (void)state;
     expect(FOREIGN_SET, MW_ERROR_UNSUPPORTED, "\"" FOREIGN_SET "\", which this CPU lacks");
-    expect("sse%n9", MW_ERROR_ARGUMENT, "\"sse%n9\"; it must be generic, avx2, avx512 or neon");
+    expect("sse%n9", MW_ERROR_ARGUMENT, "\"sse%n9\"; it must be generic, avx2, avx2_vnni,");
     assert_int_equal(mw_instruction_set(NULL), MW_ERROR_ARGUMENT);
 }
 

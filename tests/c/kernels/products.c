@@ -39,7 +39,8 @@ static int64_t weight_index(const mw_product *p, int64_t k, int64_t n)
 static void run(const mw_kernels *kernels, const mw_product *p, const mw_rows *in, void *scratch)
 {
     void *packed = guarded_room(kernels->packed_bytes(p->rows, p->k_size));
-    const mw_microkernel *kernel = mw_microkernel_find(kernels, p->weight_dtype, p->form);
+    const mw_microkernel *kernel =
+        mw_microkernel_find(kernels, p->weight_dtype, p->form, MW_PRECISION_FLOAT32);
     kernel->pack(p, in, packed);
     kernel->multiply(p, packed, scratch);
 }

@@ -34,6 +34,10 @@ int main(int argc, char **argv)
         RUN_CASE(row_sums_match_float64)
         return 0;
     }
-    KERNEL_CASES(RUN_CASE)
+    PACKED_CASES(RUN_CASE)
+    /* A set that extends another has its kernels for floats. */
+    if (!strchr(argv[1], '_')) {
+        KERNEL_CASES(RUN_CASE)
+    }
     return 0;
 }

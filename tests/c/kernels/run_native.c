@@ -4,6 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include <cmocka.h>
 
@@ -36,13 +37,17 @@ void case_fail(const char *file, int line, const char *format, ...)
 #define LIST_TEST(name) cmocka_unit_test(test_##name),
 
 KERNEL_CASES(DEFINE_TEST)
+PACKED_CASES(DEFINE_TEST)
 
+/* A set that extends another has its kernels for floats. */
 static int run_cases(const mw_kernels *kernels)
 {
-    const struct CMUnitTest tests[] = {KERNEL_CASES(LIST_TEST)};
+    const struct CMUnitTest floats[] = {KERNEL_CASES(LIST_TEST)};
+    const struct CMUnitTest packed[] = {PACKED_CASES(LIST_TEST)};
     under_test = kernels;
     print_message("Instruction set: %s\n", kernels->name);
-    return cmocka_run_group_tests_name(kernels->name, tests, NULL, NULL);
+    return (strchr(kernels->name, '_') ? 0 : cmocka_run_group_tests(floats, NULL, NULL)) +
+           (kernels->packed ? cmocka_run_group_tests(packed, NULL, NULL) : 0);
 }
 
 int main(void)
@@ -51,11 +56,10 @@ int main(void)
     extern const mw_kernels mw_kernels_avx512_emulated;
     return run_cases(&mw_kernels_avx512_emulated);
 #else
-    static const char *const names[] = {"avx512", "avx2", "neon"};
-    int failed = run_cases(&mw_kernels_generic);
-    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+    int failed = 0;
+    for (const char *const *name = mw_set_names; *name; name++) {
         const mw_kernels *kernels = NULL;
-        if (mw_kernels_find(names[i], &kernels) == MW_OK)
+        if (mw_kernels_find(*name, &kernels) == MW_OK)
             failed += run_cases(kernels);
     }
     return failed != 0;

@@ -114,7 +114,7 @@ void put(void *array, mw_dtype dtype, int64_t index, double value)
 }
 
 enum {
-    MAX_MAPPINGS = 32
+    MAX_MAPPINGS = 256
 };
 
 static struct mapping {

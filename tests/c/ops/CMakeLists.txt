@@ -29,3 +29,11 @@ target_link_libraries(test_layers PRIVATE test_layouts)
 
 mw_test(moe_scaling test_moe_scaling.c)
 target_link_libraries(test_moe_scaling PRIVATE replay_runtime replay_cores)
+
+mw_test(decoder test_decoder.c)
+add_test(NAME decoder_generic COMMAND test_decoder)
+set_tests_properties(decoder_generic PROPERTIES ENVIRONMENT MEGAWEAVE_ISA=generic)
+add_executable(test_decoder_example ${PROJECT_SOURCE_DIR}/examples/decoder.c)
+target_link_libraries(test_decoder_example PRIVATE megaweave_static)
+add_test(NAME decoder_example COMMAND test_decoder_example)
+set_tests_properties(decoder_example PROPERTIES ENVIRONMENT MEGAWEAVE_CHECK=1)

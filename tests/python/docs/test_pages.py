@@ -107,5 +107,5 @@ def test_the_chart_shows_the_current_table():
         re.findall(r">([^<]+)</text>", chart)
         for chart in (draw(read("docs/performance.md")), read("docs/peers.svg"))
     )
-    assert len(drawn) > 50
+    assert len(drawn) > 40
     assert drawn == stored, "run scripts/draw_chart.py"

@@ -19,8 +19,9 @@ import torch
 import torch.distributed as dist
 
 import megaweave.hf
-from hf.models import recorded_launches, small_model, tokens
-from hf.test_examples import REAL_MODEL, TEXT, save_model
+from hf.models import small_model, tokens
+from hf.saved import REAL_MODEL, TEMPLATE, save_model
+from hf.test_examples import TEXT
 from hf.test_examples import execute as execute_example
 from megaweave import MegaMoe, cli
 from support import ranks
@@ -30,14 +31,15 @@ from .pages import blocks, execute, read
 
 # Appended to the examples' arguments, where they override the manual's.
 BRIEFLY = {
-    "generate.py": ["--max-new-tokens", "3"],
     "finetune.py": ["--steps", "2", "--sequence-length", "16", "--only", "layers"],
 }
 
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"), "granitemoe")
+    return save_model(
+        tmp_path_factory.mktemp("model"), "granitemoe", TEMPLATE, intermediate_size=32
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +88,8 @@ def run_command(line):
     match [found for word in words for found in sorted(glob.glob(word)) or [word]]:
         case ["python", *example]:
             run_example(*example)
+        case ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "megaweave", *arguments]:
+            assert on_two_ranks(cli.main, arguments) == [0, 0], line
         case ["torchrun", "--standalone", "--nproc-per-node", "2", *example]:
             on_two_ranks(run_example, *example)
         case ["megaweave", *arguments]:
@@ -102,15 +106,23 @@ def run_commands(code):
     return [run_command(line) for line in code.replace("\\\n", "").splitlines()]
 
 
-def test_the_readme(capsys):
-    with recorded_launches() as launches:
-        run_page("README.md")
-    assert launches.called
+def test_the_readme(capsys, monkeypatch):
+    assert megaweave.hf.path_of(run_page("README.md")["model"]).is_fused
     assert capsys.readouterr().out.startswith("The capital of France is")
-    # The first block installs and builds, as CI and the tests of installation do.
-    [_, examples] = blocks("README.md", "sh")
-    run_commands(examples)
-    assert "tokens/s" in capsys.readouterr().err
+    # The rest installs and builds, as CI and the tests of installation do.
+    first, examples, _ = blocks("README.md", "sh")
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    run_commands(first.splitlines()[-1] + "\n" + examples)
+    assert capsys.readouterr().err.count("prefill: ") == 2
+
+
+def test_models(capsys):
+    run_page("docs/models.md", name=REAL_MODEL)
+    assert capsys.readouterr().out == "one launch a step\n"
+
+
+def test_quantised():
+    assert run_page("docs/quantised.md")["x"].grad.any()
 
 
 def test_experts():

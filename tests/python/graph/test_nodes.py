@@ -188,7 +188,7 @@ class TaskType(ctypes.Structure):
     _fields_ = [
         ("size", ctypes.c_size_t),
         ("name", ctypes.c_char_p),
-        ("hooks", ctypes.c_void_p * 4),
+        ("hooks", ctypes.c_void_p * 5),
     ]
 
 
@@ -304,3 +304,24 @@ def test_a_child_can_call_what_another_thread_was_calling():
     child.join(20)
     child.kill()
     assert child.exitcode == 0
+
+
+@torch.no_grad()
+def test_attention_over_a_cache_that_grows():
+    g = Graph()
+    x = g.input("x", 32, dtype=torch.float32)
+    slots = g.input("slots", 3, dtype=torch.int64, like=x)
+    program = g.compile(g.attention(x, x, x, slots, heads=2, key_heads=2, scale=0.25))
+    values, own = torch.randn(40, 32), torch.arange(40)
+    table = torch.stack([own, 0 * own, own + 1], 1)
+    (small,), (large,) = program.new_caches(30), program.new_caches(40)
+    first = program(values[:30], table[:30], caches=[small])
+    with pytest.raises(ValueError, match="the cache has 32"):
+        program(values[30:], table[30:], caches=[small])
+    with pytest.raises(TypeError, match="needs the 1 `caches`"):
+        program(values, table)
+    large[:, :32] = small
+    actual = torch.cat([first, program(values[30:], table[30:], caches=[large])])
+    heads = values.view(40, 2, 16).transpose(0, 1)
+    wanted = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+    torch.testing.assert_close(actual, wanted.transpose(0, 1).flatten(1))

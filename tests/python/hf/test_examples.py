@@ -1,10 +1,8 @@
-"""examples/generate.py and examples/finetune.py, on a small model and on a real one."""
+"""examples/finetune.py, on a small model."""
 
 import codecs
 import os
-import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,18 +10,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, decoders, pre_tokenizers
-from tokenizers.models import BPE
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support import ranks
 
-from .models import assert_close, recorded_launches, small_model
+from .models import assert_close
+from .saved import save_model
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
-REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = "A café by the loom.\nWarp and weft, warp and weft.\n" * 3
 
 
@@ -39,16 +34,6 @@ def execute(script, *arguments, run_name="__main__"):
         return example
 
 
-def save_model(folder, family, **changes):
-    alphabet = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    inner = Tokenizer(BPE({token: index for index, token in enumerate(alphabet)}, []))
-    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    inner.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>").save_pretrained(folder)
-    small_model(family, "eager", vocab_size=len(alphabet), **changes).save_pretrained(folder)
-    return folder
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
@@ -61,22 +46,8 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
-def test_generate_prints_stock_text_and_its_speed(model, capsys):
-    arguments = ("generate.py", model, "Warp", "and weft", "--max-new-tokens", 5)
-    execute(*arguments, "--stock")
-    expected = capsys.readouterr().out
-    with recorded_launches() as launches:
-        execute(*arguments)
-    printed = capsys.readouterr()
-    assert launches.call_count == 2 * 2 * 5
-    assert printed.out == expected
-    assert re.search(r"prefill: 8 tokens, [\d.]+ tokens/s; decode: 4 tokens, [\d.]+ ", printed.err)
-
-
 def test_the_examples_refuse_a_family_that_never_calls_the_hook(text, tmp_path):
     folder = save_model(tmp_path / "model", "jetmoe")
-    with pytest.raises(SystemExit, match="JetMoeForCausalLM has no experts"):
-        execute("generate.py", folder, "Warp")
     with pytest.raises(SystemExit, match="JetMoeForCausalLM has no experts"):
         execute("finetune.py", folder, text, "--output", tmp_path / "out")
 
@@ -179,35 +150,3 @@ def test_finetune_names_what_is_wrong_with_a_file(data, message, model, text, tm
     text.write_bytes(data)
     with pytest.raises(SystemExit, match=message):
         finetune(model, text, tmp_path / "out")
-
-
-def real_model():
-    available = re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
-    if int(available[1]) < 9e6:
-        pytest.skip("machine: the real model needs 9 GB of free memory")
-    for cached in (True, False):
-        try:
-            return snapshot_download(REAL_MODEL, local_files_only=cached)
-        except OSError as error:
-            reason = error
-    pytest.skip(f"machine: {REAL_MODEL} cannot be downloaded: {reason}")
-
-
-def test_a_real_model_under_torchrun_writes_stock_text(capsys):
-    prompts = ("What is the capital of France? Answer in one word.", "Why is the sky blue?")
-    arguments = [real_model(), *prompts, "--dtype", "float32", "--max-new-tokens", "8"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    result = subprocess.run(
-        [*torchrun, *meeting, "--local-addr", "127.0.0.1", EXAMPLES / "generate.py", *arguments],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-        check=False,
-    )
-    assert result.returncode == 0, result.stderr
-    execute("generate.py", *arguments, "--stock")
-    assert result.stdout == capsys.readouterr().out
-    assert "Paris" in result.stdout
-    assert result.stderr.count("tokens/s") == 4

@@ -19,6 +19,7 @@ TUPLES = {
 
 
 def claims():
+    yield f"MW_CACHE_PAGE == {_abi.CACHE_PAGE}"
     for kind in _abi.STRUCTS:
         name = kind.__name__
         yield f"sizeof({name}) == {ctypes.sizeof(kind)}"

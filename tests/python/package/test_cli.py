@@ -26,7 +26,7 @@ def info(*launcher, status=0, **environment):
 def test_info_says_what_was_chosen_and_why():
     topics = info()
     assert str(_loader.native().variant.library.path) in topics["library"]
-    assert re.fullmatch(r"(generic|avx2|avx512|neon): the best .*", topics["instruction set"])
+    assert re.fullmatch(r"(generic|avx2|avx512|neon)\w*: the best .*", topics["instruction set"])
     assert topics["workers"].startswith(f"{_loader.library().mw_default_workers()}: ")
     assert re.match(r"auto: .*\n +local is available.*\n +ucx is ", topics["transports"])
 

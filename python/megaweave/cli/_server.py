@@ -1,0 +1,67 @@
+"""transformers' server, with a loader that gives it a Megaweave model."""
+
+import argparse
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.cli.serve import Serve
+from transformers.cli.serving.model_manager import ModelLoader
+
+from megaweave import _cancel
+from megaweave._errors import Error
+from megaweave.cli import _job
+from megaweave.hf._models import load_configs
+
+
+def _generate(generate: Any, **call: Any) -> Any:
+    """The server looks for a client's leaving only between tokens, and a prefill may be long."""
+    streamer = call.get("streamer")
+
+    def has_left() -> bool:
+        if streamer is not None:
+            return streamer.request_id in streamer.runner.cancelled_request_ids
+        return any(each(call["input_ids"], None).all() for each in call["stopping_criteria"])
+
+    try:
+        with _cancel.when(has_left):
+            return generate(**call)
+    except Error:
+        if has_left():
+            raise ValueError("the request was cancelled") from None
+        raise
+
+
+class _Loader(ModelLoader):
+    """The server pickles it, and loads the model in a process of its own."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        super().__init__(device="cpu")
+        self.options = options
+
+    def load_config(self, model_id: str) -> Any:
+        name, where = _job.source_of(self.options.model)
+        return load_configs(name, where)
+
+    def load_processor(self, model_id: str) -> Any:
+        return _job.load_tokenizer(self.options.model)
+
+    def _load_model(self, model_id: str, *_: Any, **__: Any) -> Any:
+        if self.options.threads:
+            torch.set_num_threads(self.options.threads)
+        model = _job.load_model(self.options, None)
+        _job.report_path(model)
+        model.generate = partial(_generate, model.generate)
+        return model
+
+
+def serve(options: argparse.Namespace) -> None:
+    class Server(Serve):
+        def run(self, *args: Any, **kwargs: Any) -> None:
+            self.loader = _Loader(options)
+            super().run(*args, **kwargs)
+
+    try:
+        Server(force_model=options.model, device="cpu", host=options.host, port=options.port)
+    except RuntimeError as error:
+        raise Error(str(error)) from None

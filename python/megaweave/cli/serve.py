@@ -1,0 +1,20 @@
+"""Serve a model with transformers' OpenAI-compatible server."""
+
+import argparse
+
+from megaweave.cli._model_arguments import add_model_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the server checks no key (default: %(default)s)")
+    add("--port", type=int, default=8000, help="(default: %(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from megaweave.cli import _job, _server
+
+    _job.check_alone()
+    _server.serve(arguments)
+    return 0

@@ -1,0 +1,154 @@
+"""The parts of a transformers language model as nodes, which are named as its modules are."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaweave.graph import Graph, Program, Value
+from megaweave.packed._tensor import wrap
+from megaweave.sharding._tensor import ExpertShard
+
+# One of transformers' modules. Those of different families share attributes, but no base class.
+Module = Any
+
+_ACTIVATIONS = {
+    "SiLU": "swiglu",
+    "SiLUActivation": "swiglu",
+    "GELUTanh": "geglu",
+    "GELUActivation": "geglu_erf",
+}
+
+
+def _activation(module: Module) -> str:
+    name = type(module.act_fn).__name__
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"no node has the activation {name}")
+    return _ACTIVATIONS[name]
+
+
+def _gate_and_up(gate_up: Tensor) -> list[Tensor]:
+    """The two that a packed tensor joins, or else nothing."""
+    local = gate_up._local if isinstance(gate_up, ExpertShard) else gate_up
+    pieces = getattr(local, "_pieces", ())
+    parts: list[Tensor] = [wrap([each]) for each in pieces] if len(pieces) == 2 else []
+    return [*map(gate_up.with_local, parts)] if isinstance(gate_up, ExpertShard) else parts
+
+
+class Decoder(Graph):
+    """From token ids to the logits of the `kept` rows. `x` is the residual stream so far."""
+
+    def __init__(self, model: Module, ep_group: Any, precision: str | None) -> None:
+        super().__init__(model.config.model_type, ep_group)
+        self.model, self.config, self.precision = model, model.config, precision
+        self.paths = {module: path for path, module in model.named_modules()}
+        # All whose parameters the graph reads.
+        self.used: set[Module] = set()
+        self.ids = self.input("ids", 1, dtype=torch.int64)
+        self.positions = self.input("positions", 1, dtype=torch.int64, like=self.ids)
+        self.slots = self.input("slots", 3, dtype=torch.int64, like=self.ids)
+        self.kept = self.input("kept", 1, dtype=torch.int64)
+
+    def name(self, module: Module) -> str:
+        self.used.add(module)
+        return str(self.paths[module].removeprefix("".join(f"{each}." for each in self._scopes)))
+
+    def layers(self, embedding_scale: float = 1.0) -> Iterator[Module]:
+        """Embeds the tokens, and then gives each layer inside its scope."""
+        table, rotary = self.model.model.embed_tokens, self.model.model.rotary_emb
+        if table.max_norm is not None:
+            raise ValueError("its embedding has a max_norm")
+        if rotary.rope_type not in ("default", "linear", "yarn", "llama3"):
+            raise ValueError(f"its {rotary.rope_type} RoPE changes with the length")
+        self.x = self.embedding(
+            self.ids, table.weight, scale=embedding_scale, name=self.name(table)
+        )
+        self.turns = self.angles(
+            self.positions, rotary.inv_freq, scale=rotary.attention_scaling, name=self.name(rotary)
+        )
+        layers = self.model.model.layers
+        if not 0 < len(layers) == self.config.num_hidden_layers:
+            raise ValueError("it has not as many layers as its configuration says")
+        for index, layer in enumerate(layers):
+            if layer.self_attn.layer_idx != index or not layer.self_attn.is_causal:
+                raise ValueError(f"its layer {index} has another's cache, or is not causal")
+            self.is_last = index == len(layers) - 1
+            with self.scope(self.name(layer)):
+                yield layer
+
+    def dense(self, x: Value, linear: Module, **options: Any) -> Value:
+        name = self.name(linear)
+        return self.linear(
+            x, linear.weight, linear.bias, precision=self.precision, name=name, **options
+        )
+
+    def rms(self, x: Value, norm: Module) -> Value:
+        return self.norm(x, norm.weight, eps=norm.variance_epsilon, name=self.name(norm))
+
+    def rotate(self, x: Value, size: int, norm: Module, name: str, **options: Any) -> Value:
+        if norm is not None:
+            self.used.add(norm)
+            options |= {"norm_weight": norm.weight, "eps": norm.variance_epsilon}
+        return self.rope(x, self.turns, size, name=f"self_attn.{name}", **options)
+
+    def project(self, layer: Module) -> list[Value]:
+        h, module = self.rms(self.x, layer.input_layernorm), layer.self_attn
+        return [self.dense(h, each) for each in (module.q_proj, module.k_proj, module.v_proj)]
+
+    def attend(
+        self, module: Module, q: Value, k: Value, v: Value | None, scale: float = 1, **options: Any
+    ) -> None:
+        """Adds `scale` times the result to the stream. Only the kept rows leave the last layer."""
+        name, heads = self.name(module), self.config.num_attention_heads
+        options.setdefault("key_heads", heads // module.num_key_value_groups)
+        result = self.attention(
+            q, k, v, self.slots, heads=heads, scale=module.scaling, name=name, **options
+        )
+        if self.is_last:
+            result = self.embedding(self.kept, result, name="kept results")
+            self.x = self.embedding(self.kept, self.x, name="kept rows")
+        self.x = self.dense(result, module.o_proj, scale=scale, addend=self.x)
+
+    def self_attention(self, layer: Module, has_norms: bool = False, **options: Any) -> None:
+        module = layer.self_attn
+        q, k, v = self.project(layer)
+        q = self.rotate(q, module.head_dim, module.q_norm if has_norms else None, "queries")
+        k = self.rotate(k, module.head_dim, module.k_norm if has_norms else None, "keys")
+        self.attend(module, q, k, v, **options)
+
+    def feed_forward(self, h: Value, mlp: Module, row_logits: Value | None = None) -> None:
+        self.used.add(mlp.up_proj)
+        up = {"up": mlp.up_proj.weight, "up_bias": mlp.up_proj.bias}
+        inner = self.dense(h, mlp.gate_proj, activation=_activation(mlp), **up)
+        self.x = self.dense(inner, mlp.down_proj, row_logits=row_logits, addend=self.x)
+
+    def routed(
+        self, h: Value, router: Module, experts: Module, routing: dict[str, Any], **options: Any
+    ) -> None:
+        _, weights, ids = self.router(
+            h, router.weight, router.top_k, name=self.name(router), **routing
+        )
+        gate_up, down = experts.gate_up_proj, experts.down_proj
+        if experts.is_transposed:
+            gate_up, down = gate_up.mT, down.mT
+        options["interleaved"] = not experts.is_concatenated
+        if "activation" not in options:
+            options["activation"] = _activation(experts)
+        if experts.has_bias:
+            options |= {"gate_up_bias": experts.gate_up_proj_bias}
+            options |= {"down_bias": experts.down_proj_bias}
+        if halves := _gate_and_up(gate_up):
+            gate_up, options["up"] = halves
+            if experts.has_bias and experts.is_concatenated:
+                raise ValueError(f"its {self.paths[experts]} has one bias for two weights")
+        options |= {"addend": self.x, "precision": self.precision, "name": self.name(experts)}
+        self.x = self.experts(h, ids, weights, gate_up, down, **options)
+
+    def finish(self, logit_scale: float = 1.0) -> Program:
+        h = self.rms(self.x, self.model.model.norm)
+        logits = self.dense(h, self.model.lm_head, scale=logit_scale, dtype=self.model.dtype)
+        for module, path in self.paths.items():
+            if module not in self.used and next(module.parameters(recurse=False), None) is not None:
+                raise ValueError(f"its {path} has no node")
+        return self.compile(logits)

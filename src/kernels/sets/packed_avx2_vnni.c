@@ -1,0 +1,7 @@
+#include "kernels/sets/avx2.h"
+
+#define PACKED_TABLE mw_packed_avx2_vnni
+#define HAS_VNNI
+#include "kernels/sets/x86_bytes.h"
+
+#include "kernels/packed/table.h"

@@ -1,0 +1,4 @@
+#define PACKED_TABLE mw_packed_neon_i8mm
+#include "kernels/sets/neon_bytes.h"
+
+#include "kernels/packed/table.h"

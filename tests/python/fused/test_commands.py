@@ -1,0 +1,173 @@
+"""`megaweave generate`, `chat` and `serve`, on a small model and on a real one."""
+
+import contextlib
+import io
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+
+import megaweave.hf
+from hf.saved import TEMPLATE, real_model, save_model
+from megaweave import cli
+from megaweave.cli._text_generation import Printer
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    options = {"chat_template": TEMPLATE, "max_position_embeddings": 1 << 20}
+    return save_model(tmp_path_factory.mktemp("model"), "olmoe", **options)
+
+
+def command(*arguments):
+    return cli.main([*map(str, arguments)])
+
+
+def reply(folder, messages, count):
+    model, tokenizer = megaweave.hf.load(folder), megaweave.hf.load_tokenizer(folder)
+    call = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    ids = model.generate(**call, max_new_tokens=count)[0, call["input_ids"].shape[1] :]
+    return tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_generate_prints_stock_text_and_its_speed(folder, capsys):
+    arguments = ("generate", folder, "Warp", "and weft", "--max-new-tokens", 5, "--raw")
+    assert command(*arguments, "--stock") == 0
+    expected = capsys.readouterr().out
+    assert command(*arguments) == 0
+    printed = capsys.readouterr()
+    assert printed.out == expected and "own code" not in printed.err
+    assert re.search(r"prefill: 8 tokens, [\d.]+ tokens/s; decode: 4 tokens, [\d.]+ ", printed.err)
+
+
+@pytest.mark.parametrize(
+    ("family", "prompt", "status", "message"),
+    [
+        ("jetmoe", "Warp", 1, "JetMoeForCausalLM has no experts"),
+        ("olmoe", "", 1, "has no tokens"),
+        ("olmoe", "w" * 128, 1, "has 128 tokens, and the model's context has 128"),
+        ("olmoe", "w" * 126, 0, "decode: 1 tokens"),
+        ("phimoe", "Warp", 0, "no graph for PhimoeForCausalLM"),
+    ],
+)
+def test_generate_says_what_is_the_matter(family, prompt, status, message, tmp_path, capsys):
+    assert command("generate", save_model(tmp_path, family), prompt) == status
+    assert message in capsys.readouterr().err
+
+
+def test_a_chat_remembers_its_turns_and_computes_only_what_is_new(folder, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Warp\n\nand weft\n"))
+    assert command("chat", folder, "--max-new-tokens", 12) == 0
+    printed = capsys.readouterr()
+    # Random bytes may end in half a character, which is not printed.
+    first = reply(folder, [user("Warp")], 12).rstrip("\ufffd")
+    turns = [user("Warp"), {"role": "assistant", "content": first}, user("and weft")]
+    assert printed.out == f"{first}\n{reply(folder, turns, 12).rstrip(chr(0xFFFD))}\n"
+    lengths = [int(each) for each in re.findall(r"prefill: (\d+)", printed.err)]
+    assert lengths[1] <= len(first.encode()) + len("_user: and weft_assistant: ")
+
+
+def test_a_character_of_several_tokens_is_printed_whole(folder, capsys):
+    tokenizer = megaweave.hf.load_tokenizer(folder)
+    printer, pieces = Printer(tokenizer), []
+    for token in [0, *tokenizer.encode("é織🧶")]:
+        printer.put(torch.tensor([token]))
+        pieces.append(capsys.readouterr().out)
+    assert [*filter(None, pieces)] == ["é", "織", "🧶"]
+
+
+@pytest.fixture
+def client(folder):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = ["serve", str(folder), "--port", str(port), "--threads", "1"]
+    server = subprocess.Popen([sys.executable, "-m", "megaweave", *arguments])
+    try:
+        while server.poll() is None:
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.1)
+        assert f"0100007F:{port:04X} 00000000:0000" in Path("/proc/net/tcp").read_text()
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        url = f"http://127.0.0.1:{port}/v1"
+        yield openai.OpenAI(
+            base_url=url, api_key="-", max_retries=0, timeout=60, http_client=direct
+        )
+    finally:
+        server.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(20)
+        server.kill()
+
+
+def test_the_server_answers_several_clients_and_outlives_those_that_leave(client, folder):
+    def ask(text, stream=False, **options):
+        answer = client.chat.completions.create(
+            model=str(folder), messages=[user(text)], max_tokens=16, stream=stream, **options
+        )
+        if not stream:
+            return answer.choices[0].message.content
+        return "".join(each.choices[0].delta.content or "" for each in answer if each.choices)
+
+    def whole(text):
+        return text.replace("\ufffd", "").strip()
+
+    prompts = ["Warp", "and weft", "A café", "by the loom"]
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(ask, prompts, [False, True] * 2))
+    for prompt, answer in zip(prompts, answers, strict=True):
+        assert whole(answer) == whole(reply(folder, [user(prompt)], 16))
+    # Such a prefill would take many minutes, and the next client would time out behind it.
+    for stream in (False, True):
+        with pytest.raises(Exception, match="timed out"):
+            ask("w" * 500_000, stream, timeout=2)
+        assert ask("Warp") == answers[0]
+
+
+def test_a_real_model_under_torchrun_writes_stock_text(capsys):
+    prompts = ("What is the capital of France? Answer in one word.", "Why is the sky blue?")
+    arguments = ["generate", real_model(), *prompts, "--dtype", "float32", "--max-new-tokens", "8"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    result = subprocess.run(
+        [*torchrun, *meeting, "--local-addr", "127.0.0.1", "-m", "megaweave", *arguments],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert command(*arguments, "--stock") == 0
+    assert result.stdout == capsys.readouterr().out
+    assert "Paris" in result.stdout and "own code" not in result.stderr
+    assert result.stderr.count("tokens/s") == 4
+
+
+QUANTIZE = """
+import re, sys, megaweave.hf, transformers.models.granitemoe.modeling_granitemoe
+memory = lambda key: 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+tokenizer = megaweave.hf.load_tokenizer(sys.argv[1])
+before = memory("VmRSS")
+model = megaweave.hf.load(sys.argv[1], quantize="q4_0")
+ids = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=3)
+print((memory("VmHWM") - before) / sum(p.nbytes for p in model.parameters()), tokenizer.decode(ids[0]))
+"""
+
+
+def test_a_real_model_quantised_as_it_loads_takes_little_more_than_its_size():
+    printed = subprocess.check_output([sys.executable, "-c", QUANTIZE, real_model()], text=True)
+    assert "Paris" in printed and float(printed.split()[0]) <= 1.2, printed
