@@ -139,7 +139,7 @@ def _row(
 
 
 def _kt_peers(layers: list[Layer], name: str) -> list[Any]:
-    """Its caller spins beside its workers, so it may be faster with one fewer. The better counts."""
+    """Its caller spins beside its workers, so one fewer may be faster. The better counts."""
     if name not in IN_KT or (name not in SCALES_APART and layers[0].shape.intermediate % 256):
         return []
     counts = {torch.get_num_threads(), max(1, torch.get_num_threads() - 1)}

@@ -48,6 +48,6 @@ _UNSEEN = contextlib.nullcontext()
 
 def seen_by_torch(name: str) -> contextlib.AbstractContextManager[object]:
     """A range for torch.profiler, if that is recording."""
-    if torch.autograd._profiler_enabled():
+    if torch._C._autograd._profiler_enabled():
         return torch.profiler.record_function(f"megaweave::{name}")
     return _UNSEEN

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from tokenizers.decoders import DecodeStream
 from transformers import AutoModelForCausalLM, DynamicCache
-from transformers.generation import BaseStreamer
+from transformers.generation.streamers import BaseStreamer
 
 from megaweave import hf
 from megaweave.cli import _job

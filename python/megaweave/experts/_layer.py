@@ -12,7 +12,7 @@ from torch import Tensor
 from megaweave import _compiled, _cuda, _launch, _loader, _saved, _storage
 from megaweave._operator import Flags, Handle, Operator, Tensors
 from megaweave._workspace import Placement, Workspace
-from megaweave.experts._operands import ALL_PARTS, Binder, pack_gradients
+from megaweave.experts._operands import ALL_PARTS, PARTS, Binder, pack_gradients
 from megaweave.experts._options import Options
 
 Buffers = tuple[Tensor | None, ...]

@@ -87,9 +87,9 @@ class Binder:
                 for i in allowed
             )
             raise ValueError(
-                f"{self._names[0]} and down have shapes {list(gate_up.shape)} and {list(down.shape)}; this "
-                f"rank holds {len(self._local_experts)} of the {self._options.num_experts} "
-                f"experts, so they must be {wanted}"
+                f"{self._names[0]} and down have shapes {list(gate_up.shape)} and "
+                f"{list(down.shape)}; this rank holds {len(self._local_experts)} of the "
+                f"{self._options.num_experts} experts, so they must be {wanted}"
             )
         if len(fitting) > 1 and self._hidden > 1:
             raise ValueError(

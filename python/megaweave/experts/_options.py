@@ -69,7 +69,7 @@ class Options:
         return _abi.MoeOptions(**self.fields(), separate_up=self.separate_up, precision=precision)
 
     def fields(self) -> dict[str, Any]:
-        """Those of an mw_moe_options that a block's has too. The library checks what this does not."""
+        """Those of an mw_moe_options that a block's has too. The library checks the rest."""
         constants = self.swiglu_limit, self.swiglu_alpha, self.swiglu_up_limit
         if self.layout is not None and self.layout not in LAYOUTS:
             raise ValueError(f"layout is {self.layout!r}; it must be one of {LAYOUTS}, or None")

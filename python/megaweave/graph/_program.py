@@ -82,6 +82,7 @@ class Program:
         self._lock = threading.RLock()
         _programs.add(self)
         self._workspace: Workspace | None = None
+        self._close: Any = None
         self._places: Places | None = None
 
     def __reduce__(self) -> NoReturn:
@@ -149,7 +150,7 @@ class Program:
         names = [port.name for port in self._inputs]
         if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
             raise TypeError(
-                f"the graph's inputs are {names}, and it got {len(args)} in order and {list(kwargs)}"
+                f"the graph's inputs are {names}; it got {len(args)} in order and {list(kwargs)}"
             )
         tensors = _plain.settle(names, [*args, *(kwargs[name] for name in names[len(args) :])])
         for port, tensor in zip(self._inputs, tensors, strict=True):
@@ -188,7 +189,8 @@ class Program:
                 edges = matrices[port.bounds].flatten().tolist()
                 if edges != sorted(edges) or (edges[0], edges[-1]) != (0, rows[port.number]):
                     raise ValueError(
-                        f"the bounds of {port.name} must rise from 0 to its {rows[port.number]} rows"
+                        f"the bounds of {port.name} must rise from 0 to its "
+                        f"{rows[port.number]} rows"
                     )
         made = {port.number: self._new_output(port, given, rows) for port in self._outputs}
         matrices |= {number: each.view(-1, each.shape[-1]) for number, each in made.items()}
@@ -211,7 +213,7 @@ class Program:
             with _launch.seen_by_torch(self._name):
                 _loader.check(_loader.library().mw_program_run(self._handle, ctypes.byref(call)))
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Tensor, **kwargs: Any) -> Any:
         workspace = self._placement.workspace()
         with self._lock:

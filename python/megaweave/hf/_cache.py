@@ -28,6 +28,9 @@ class PagedLayer(DynamicLayer):
     # In the latent form, the part of the key that transformers keeps as the values.
     rotated: int
 
+    def __init__(self) -> None:
+        super().__init__()
+
     def _views(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.form.views(pages)
         if self.rotated:
@@ -119,14 +122,15 @@ def obstacle(cache: Any, layers: int) -> str | None:
         return f"its cache is a {type(cache).__name__}, or is offloaded"
     if len(cache.layers) not in (0, layers):
         return f"its cache has {len(cache.layers)} layers"
-    for layer in cache.layers:
+    held: list[Any] = cache.layers
+    for layer in held:
         if type(layer) is PagedLayer and layer.pages is not None:
             continue
         if type(layer) not in (PagedLayer, DynamicLayer, DynamicSlidingWindowLayer):
             return f"its cache has a {type(layer).__name__}"
         if layer.get_seq_length() and layer.keys.shape[-2] != layer.get_seq_length():
             return "its cache has dropped the tokens before a sliding window"
-    if len({layer.get_seq_length() for layer in cache.layers}) > 1:
+    if len({layer.get_seq_length() for layer in held}) > 1:
         return "the layers of its cache differ in length"
     return None
 

@@ -55,7 +55,7 @@ def check_scheme(scheme: dict[str, Any]) -> None:
 
 
 def _block(scheme: dict[str, Any], name: str, codes: Tensor, scales: Tensor) -> Any:
-    """The one that the configuration names and the scales fit. Without one, the shapes must tell."""
+    """The one that the configuration names and the scales fit. Without one, the shapes tell."""
     inputs = codes.shape[-1] * codes.element_size() * (1 if name == "fp8" else 2)
     groups = [each.get("weights") or {} for each in (scheme.get("config_groups") or {}).values()]
     named = [scheme.get("weight_block_size"), *(each.get("block_structure") for each in groups)]
@@ -103,7 +103,8 @@ def take_packed(checkpoint: dict[str, Any], scheme: dict[str, Any]) -> Iterator[
     for key in list(checkpoint):
         if _UNKNOWN.search(key):
             raise ValueError(
-                f"the checkpoint has {key}. Megaweave reads no zero points, reordered groups or NVFP4"
+                f"the checkpoint has {key}. Megaweave reads no zero points, reordered groups or "
+                "NVFP4"
             )
         if _UNUSED.search(key):
             del checkpoint[key]

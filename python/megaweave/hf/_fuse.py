@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from .._workspace import Placement
@@ -231,11 +231,8 @@ def fuse(model: Model) -> Model:
     Any other call runs the model's own code, with its experts and linear layers on Megaweave's
     kernels. `path_of` tells which. The model's experts may be sharded, before this or after.
     """
-    inner: Any = (
-        model.get_base_model()
-        if hasattr(model, "peft_config") and hasattr(model, "get_base_model")
-        else model
-    )  # type: ignore[operator]
+    # One of PEFT's has the model inside.
+    inner = next((each for each in model.modules() if isinstance(each, PreTrainedModel)), model)
     shard_experts(inner, group_of(inner))
     _linear.install(inner)
     if ATTRIBUTE not in vars(inner):

@@ -92,13 +92,13 @@ def _taking_over(scheme: dict[str, Any], quantize: str | None, options: Any) -> 
 
     def choose(config: Any, *args: Any, **kwargs: Any) -> Any:
         for each in (config, config.get_text_config(decoder=True)):
-            found = getattr(each, "quantization_config", None)
+            found: Any = getattr(each, "quantization_config", None)
             found = found.to_dict() if hasattr(found, "to_dict") else found
             if found and not found.get("dequantize") and not options.get("quantization_config"):
                 check_scheme(found)
                 scheme.update(found)
                 del each.quantization_config
-        return stock_choose(config, *args, **kwargs)
+        return stock_choose(config, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def open_file(*args: Any, **kwargs: Any) -> Any:
         if "backend" in kwargs and (quantize or scheme.get("quant_method", "mxfp4") != "mxfp4"):

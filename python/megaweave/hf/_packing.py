@@ -162,5 +162,5 @@ def quantizing(model: PreTrainedModel, format: str | None) -> Iterator[None]:
             raise ValueError(f"{paths[module]}.{name}: {error}") from None
         return as_parameter(module, [piece], values.dtype)
 
-    with register_module_parameter_registration_hook(quantize):
+    with register_module_parameter_registration_hook(quantize):  # type: ignore[arg-type]
         yield

@@ -95,12 +95,15 @@ def read(call: dict[str, Any], past: int, has_cache: bool, vocabulary: int) -> T
     slots[..., 0], slots[..., 1] = own, first
     slots[..., 2] = np.maximum(np.minimum(own + 1, end), first)
 
-    columns = [ids, positions.ravel(), slots.reshape(-1, 3), np.arange(batch).repeat(length)]
-    longest = int((end - first).max())
-    if not 0 < keep < length:
-        return Tokens(*columns, np.arange(len(ids)), longest)
+    longest, sequences = int((end - first).max()), np.arange(batch).repeat(length)
+    is_kept = np.tile(own >= (past + length - keep if keep else 0), batch)
     # Nothing sees padding on the left, so it is computed only for its logits.
-    is_kept = np.tile(own >= past + length - keep, batch)
-    is_needed = is_kept | (own >= first).ravel()
-    columns = [each[is_needed] for each in columns]
-    return Tokens(*columns, is_kept[is_needed].nonzero()[0], longest)
+    needed = is_kept | (own >= first).ravel()
+    return Tokens(
+        ids[needed],
+        positions.ravel()[needed],
+        slots.reshape(-1, 3)[needed],
+        sequences[needed],
+        is_kept[needed].nonzero()[0],
+        longest,
+    )

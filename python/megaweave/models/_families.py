@@ -14,7 +14,7 @@ def _softmax(normalize: bool = True, **others: Any) -> dict[str, Any]:
 
 def _window(config: Any, layer: Module) -> int | None:
     kind = config.layer_types[layer.self_attn.layer_idx]
-    return {"full_attention": None, "sliding_attention": config.sliding_window}[kind]  # type: ignore[no-any-return]
+    return {"full_attention": None, "sliding_attention": config.sliding_window}[kind]
 
 
 def granitemoe(d: Decoder) -> Program:

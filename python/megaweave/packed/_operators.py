@@ -139,23 +139,23 @@ def _embedding(packed: PackedTensor, ids: Tensor, *_: Any) -> Tensor | None:
 class _View(Tensor):
     """A view of a decoded copy. A write to it would be lost, so it is refused."""
 
-    _values: Tensor
+    _decoded: Tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, values: Tensor) -> "_View":
         with torch.inference_mode(False):
             view: _View = Tensor._make_wrapper_subclass(
-                cls, values.shape, strides=values.stride(), dtype=values.dtype, device="cpu"
+                cls, values.shape, strides=values.stride(), dtype=values.dtype, device=values.device
             )
-        view._values = values
+        view._decoded = values
         return view
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._values)
+        return repr(self._decoded)
 
     def tolist(self) -> Any:
-        return self._values.tolist()
+        return self._decoded.tolist()
 
     def data_ptr(self) -> int:
         raise TypeError("this is a view of a packed tensor, which has no floats: clone it first")
@@ -172,7 +172,7 @@ class _View(Tensor):
 def _values_of(tensor: Tensor) -> Tensor:
     if isinstance(tensor, PackedTensor):
         return tensor.dequantize().to(tensor.dtype)
-    return tensor._values if isinstance(tensor, _View) else tensor
+    return tensor._decoded if isinstance(tensor, _View) else tensor
 
 
 def _on_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -109,8 +109,8 @@ class Piece:
         block = _scale_block(shape, scales, block)
         if block[1] % traits.group and block[1] < shape[-1]:
             raise ValueError(
-                f"a scale for {block[1]} inputs does not fit {name}, which needs one for a multiple "
-                f"of {traits.group} or for a whole row"
+                f"a scale for {block[1]} inputs does not fit {name}, which needs one for a "
+                f"multiple of {traits.group} or for a whole row"
             )
         return Piece(name, blocks, _in_place(scales.detach().resolve_neg()), block)
 

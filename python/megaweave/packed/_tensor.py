@@ -177,7 +177,7 @@ def wrap(
     if transposed:
         shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
     tensor: PackedTensor = Tensor._make_wrapper_subclass(
-        PackedTensor, shape, strides=strides, dtype=dtype, device="cpu"
+        PackedTensor, shape, strides=strides, dtype=dtype, device=torch.device("cpu")
     )
     tensor._pieces, tensor._is_transposed, tensor._precision = tuple(pieces), transposed, precision
     tensor._is_interleaved = interleaved and len(pieces) > 1
@@ -190,7 +190,7 @@ def _unpickle(version: int, pieces: Any, form: dict[str, Any], is_parameter: boo
             f"this packed tensor has format version {version}: it takes a newer Megaweave"
         )
     tensor = wrap(
-        [Piece.checked(*each[:3], each[3] if all(each[3]) else None) for each in pieces], **form
+        [Piece.checked(a, b, c, block if all(block) else None) for a, b, c, block in pieces], **form
     )
     return nn.Parameter(tensor, False) if is_parameter else tensor
 

@@ -110,8 +110,8 @@ def _save_pretrained(stock: Method, model: nn.Module, *args: Any, **kwargs: Any)
     for name, parameter in () if hasattr(model, "peft_config") else model.named_parameters():
         if is_packed(parameter):
             raise ValueError(
-                f"{name} is packed, which save_pretrained cannot write. Keep the checkpoint that it "
-                "came from, or torch.save the model's state_dict"
+                f"{name} is packed, which save_pretrained cannot write. Keep the checkpoint that "
+                "it came from, or torch.save the model's state_dict"
             )
     own = _in_saved_model(model)
     if not own:
@@ -237,8 +237,6 @@ def _wrap(stock: Method, function: Method) -> Method:
 def _wrap_imported(*_: object) -> None:
     """Importing them all would take seconds. So this looks again whenever a module is put into
     another, DistributedDataParallel among them, and at each step of an optimizer."""
-    if torch.compiler.is_compiling():
-        return
     if torch.compiler.is_compiling():
         return
     for module in [each for each in _pending if each in sys.modules]:

@@ -24,6 +24,6 @@ typedef struct mw_block_pass {
     mw_tensor weights[SHARED_PARTS], gradients[SHARED_PARTS], saved;
 } mw_block_pass;
 
-mw_status mw_block_build(mw_graph *graph, const void *options, mw_variant variant, void *pass);
+mw_status mw_block_build(mw_graph *graph, const void *given, mw_variant variant, void *memory);
 
 #endif

@@ -137,8 +137,8 @@ mw_cut mw_cut_product(const mw_task *group, const mw_tiling *tiling, const mw_pr
     return cut;
 }
 
-/* A tile is one stretch of memory: whole rows of a matrix, or a piece of its only one. But each tile
- * packs all terms of its columns, so a flat matrix with many terms is cut across. */
+/* A tile is one stretch of memory: whole rows of a matrix, or a piece of its only one. But each
+ * tile packs all terms of its columns, so a flat matrix with many terms is cut across. */
 mw_cut mw_cut_gradient(const mw_task *group, const mw_tiling *tiling, int64_t rows, int64_t columns,
                        int64_t terms)
 {

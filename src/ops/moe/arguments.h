@@ -30,6 +30,7 @@ static inline void mw_moe_call_begin(mw_moe_call *call)
     mw_binder_begin(&call->binder);
     call->inputs.tokens = call->wanted = 0;
     call->inputs.dtype = MW_FLOAT32;
+    call->inputs.x = NULL;
     call->saved = NULL;
 }
 

@@ -159,12 +159,14 @@ def test_a_real_model_under_torchrun_writes_stock_text(capsys):
 
 QUANTIZE = """
 import re, sys, megaweave.hf, transformers.models.granitemoe.modeling_granitemoe
-memory = lambda key: 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+def memory(key):
+    return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 tokenizer = megaweave.hf.load_tokenizer(sys.argv[1])
 before = memory("VmRSS")
 model = megaweave.hf.load(sys.argv[1], quantize="q4_0")
 ids = model.generate(**tokenizer("The capital of France is", return_tensors="pt"), max_new_tokens=3)
-print((memory("VmHWM") - before) / sum(p.nbytes for p in model.parameters()), tokenizer.decode(ids[0]))
+size = sum(each.nbytes for each in model.parameters())
+print((memory("VmHWM") - before) / size, tokenizer.decode(ids[0]))
 """
 
 

@@ -254,9 +254,9 @@ def test_mistakes_are_named():
         g.linear(x, torch.randn(3, 8).double())
     with pytest.raises(ValueError, match="contiguous"):
         g.linear(x, torch.randn(3, 16)[:, ::2])
-    with pytest.raises(ValueError, match='in "a/b": stage "up": "x" has 8 columns, and needs 7'):
-        with g.scope("a"), g.scope("b"):
-            g.linear(x, torch.randn(3, 7), name="up")
+    message = 'in "a/b": stage "up": "x" has 8 columns, and needs 7'
+    with pytest.raises(ValueError, match=message), g.scope("a"), g.scope("b"):
+        g.linear(x, torch.randn(3, 7), name="up")
 
 
 def test_a_weight_that_changes_at_its_address_is_bound_again():

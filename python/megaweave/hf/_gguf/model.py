@@ -108,7 +108,7 @@ def _value(module: Any, name: str, pieces: list[Piece], quantize: str | None) ->
     if not takes_packed(module, name):
         values = pieces[0].decode().to(old.dtype)
         values = values.squeeze(0) if old.dim() == 1 else values
-        return old.with_local(values) if placement else values  # type: ignore[no-any-return]
+        return old.with_local(values) if placement else values
     for index, piece in enumerate(pieces):
         dtype = FLOAT_FORMATS.get(piece.format)
         if dtype and quantize and is_worth_packing(piece.shape):
