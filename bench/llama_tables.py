@@ -27,12 +27,12 @@ PROMPT, NEW, DEPTH, SEQUENCES, ROUNDS = 512, 48, 4096, 8, 3
 TARGETS = {"q4_k_m": (0.65, 3), "q8_0": (0.65, 1), "bf16": (0.75, 4)}
 
 
-def _ids(sequences: int, length: int) -> Tensor:
+def random_ids(sequences: int, length: int) -> Tensor:
     """Random ones, as llama.cpp's benchmarks draw."""
     return torch.randint(100, 30000, (sequences, length))
 
 
-def _generate(model: Any, ids: Tensor, new: int, **options: Any) -> tuple[float, float]:
+def time_generate(model: Any, ids: Tensor, new: int, **options: Any) -> tuple[float, float]:
     """Tokens a second, up to the first new one and from there on."""
     watch = Stopwatch()
     options |= {"attention_mask": torch.ones_like(ids), "eos_token_id": None, "do_sample": False}
@@ -57,7 +57,7 @@ def _decode(model: Any, limits: Limits) -> tuple[float, float]:
     rates, bandwidths = [], []
     for _ in range(6):
         bandwidths.append(limits.measure()[1])
-        rates.append(_generate(model, _ids(1, 1), NEW // 3)[1])
+        rates.append(time_generate(model, random_ids(1, 1), NEW // 3)[1])
     return median(rates), _bytes_a_token(model) * median_ratio(rates, bandwidths)
 
 
@@ -73,11 +73,11 @@ class _Rows:
 
 
 def _short(rows: _Rows, model: Any, path: Path, limits: Limits, form: str) -> None:
-    _generate(model, _ids(1, PROMPT), 2)
+    time_generate(model, random_ids(1, PROMPT), 2)
     ours, shares, theirs = [], [], []
     for _ in range(ROUNDS):
         rate, share = _decode(model, limits)
-        ours.append((_generate(model, _ids(1, PROMPT), 1)[0], rate))
+        ours.append((time_generate(model, random_ids(1, PROMPT), 1)[0], rate))
         shares.append(share)
         theirs.append([each[0] for each in llama_peer.rates(path, PROMPT, NEW)])
     prefill, decode = zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)
@@ -87,24 +87,24 @@ def _short(rows: _Rows, model: Any, path: Path, limits: Limits, form: str) -> No
 
 def _rounded(rows: _Rows, model: Any, path: Path) -> None:
     """With activations in bf16, as llama.cpp has them beside bf16 weights."""
-    _generate(model, _ids(1, PROMPT), 1)
+    time_generate(model, random_ids(1, PROMPT), 1)
     theirs = llama_peer.rates(path, PROMPT, 0, repeats=ROUNDS)[0]
-    ours = [_generate(model, _ids(1, PROMPT), 1)[0] for _ in range(ROUNDS)]
+    ours = [time_generate(model, random_ids(1, PROMPT), 1)[0] for _ in range(ROUNDS)]
     rows.add('prefill, precision="bf16"', ours, theirs, TARGETS["bf16"][1])
 
 
 @torch.no_grad()
 def _long(rows: _Rows, model: Any, path: Path) -> None:
-    ids, cache, ours = _ids(1, DEPTH + 1), DynamicCache(), []
+    ids, cache, ours = random_ids(1, DEPTH + 1), DynamicCache(), []
     model(ids[:, :-1], cache=cache, logits_to_keep=1)
     theirs = llama_peer.rates(path, 0, NEW, DEPTH, ROUNDS)[0]
     for _ in range(ROUNDS):
-        ours.append(_generate(model, ids, NEW, cache=cache)[1])
+        ours.append(time_generate(model, ids, NEW, cache=cache)[1])
         cache.crop(DEPTH - cache.get_seq_length())
     rows.add(f"decode after {DEPTH}", ours, theirs, 1.3)
     rounds = [
         (
-            _generate(model, _ids(SEQUENCES, 8), NEW)[1],
+            time_generate(model, random_ids(SEQUENCES, 8), NEW)[1],
             llama_peer.batch_rate(path, SEQUENCES, 8, NEW),
         )
         for _ in range(ROUNDS)
@@ -124,7 +124,7 @@ def _load_and_fill(path: Path, threads: int) -> tuple[float, int]:
     model = megaweave.hf.load(path)
     megaweave.hf.path_of(model)
     seconds, cache = time.perf_counter() - start, DynamicCache()
-    _generate(model, _ids(1, DEPTH), 4, cache=cache)
+    time_generate(model, random_ids(1, DEPTH), 4, cache=cache)
     return seconds, _anonymous_bytes() - before
 
 

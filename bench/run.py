@@ -18,6 +18,7 @@ TABLES = {
     "llama": "llama_tables",
     "large": "llama_tables",
     "divergence": "llama_tables",
+    "lora": "lora_table",
     "forward": "layer_tables",
     "backward": "layer_tables",
     "packed": "packed_table",

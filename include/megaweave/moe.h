@@ -48,6 +48,8 @@ typedef struct mw_moe_options {
     int64_t wave_tokens;
     int separate_up; /* `gate_up` has the gate outputs alone, and `up` the others. */
     mw_precision precision;
+    /* Of the low-rank adapters of W1 and W2, or 0. With one, a weight counts as W + B A. */
+    int64_t adapter_ranks[2];
 } mw_moe_options;
 
 typedef mw_strides mw_moe_strides;
@@ -74,6 +76,9 @@ typedef struct mw_moe_inputs {
     int recompute;       /* Keep no pre-activation values: the backward pass computes them again. */
     mw_moe_parameter up; /* With `separate_up`. Each weight may have a format of its own. */
     mw_moe_parameter up_bias;
+    /* Floats, each in its own layout. A has rank outputs, and B those of its weight: with
+     * `separate_up`, all gates and then all ups. */
+    mw_moe_parameter gate_up_a, gate_up_b, down_a, down_b;
 } mw_moe_inputs;
 
 /* Where the gradient of a weight or a bias goes. It has its parameter's shape and any float dtype,
@@ -94,7 +99,11 @@ enum {
     MW_MOE_WANT_GATE_UP_BIAS = 16,
     MW_MOE_WANT_DOWN_BIAS = 32,
     MW_MOE_WANT_UP = 64,
-    MW_MOE_WANT_UP_BIAS = 128
+    MW_MOE_WANT_UP_BIAS = 128,
+    MW_MOE_WANT_GATE_UP_A = 256,
+    MW_MOE_WANT_GATE_UP_B = 512,
+    MW_MOE_WANT_DOWN_A = 1024,
+    MW_MOE_WANT_DOWN_B = 2048
 };
 
 typedef struct mw_moe_gradients {
@@ -108,6 +117,7 @@ typedef struct mw_moe_gradients {
     mw_moe_gradient down_bias;
     mw_moe_gradient up;
     mw_moe_gradient up_bias;
+    mw_moe_gradient gate_up_a, gate_up_b, down_a, down_b;
 } mw_moe_gradients;
 
 /* Not collective. */

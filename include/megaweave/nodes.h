@@ -69,19 +69,26 @@ typedef struct mw_router_spec {
     const char *name;               /* Its scope. */
     const mw_gate_options *options; /* Its hidden_size and experts may be 0. */
     mw_tensor x;
-    mw_tensor weight;     /* [E, H] */
-    mw_tensor logit_bias; /* [1, E], or 0 */
-    mw_tensor bias;       /* [1, E], or 0 */
-    mw_tensor bias_vl;    /* Likewise. */
-    mw_tensor image_mask; /* MW_BYTE [T, 1], or 0. Needs `bias_vl`. */
-    mw_tensor logits;     /* float32 [T, E] */
-    mw_tensor weights;    /* float32 [T, K] */
-    mw_tensor ids;        /* int64 [T, K] */
+    mw_tensor weight;       /* [E, H] */
+    mw_tensor logit_bias;   /* [1, E], or 0 */
+    mw_tensor bias;         /* [1, E], or 0 */
+    mw_tensor bias_vl;      /* Likewise. */
+    mw_tensor image_mask;   /* MW_BYTE [T, 1], or 0. Needs `bias_vl`. */
+    mw_tensor logits;       /* float32 [T, E] */
+    mw_tensor weights;      /* float32 [T, K] */
+    mw_tensor ids;          /* int64 [T, K] */
+    mw_tensor logit_addend; /* [T, E], or 0: such as an adapter's share of the logits. */
 } mw_router_spec;
 
 typedef struct mw_router_outputs {
     mw_tensor logits, weights, ids;
 } mw_router_outputs;
+
+/* An adapter, by which a weight counts as W + scale B A. */
+typedef struct mw_low_rank {
+    mw_tensor a, b; /* [rank, inputs] and [outputs, rank], or 0 */
+    float scale;    /* 0: 1. */
+} mw_low_rank;
 
 /* What the forward pass of moe.h computes. On several ranks the weights are `sharded`, and the
  * launch has room for the case that all slots of all ranks go to one. A bad id breaks the group. */
@@ -102,6 +109,7 @@ typedef struct mw_experts_spec {
     mw_tensor addend; /* float32 [T, H], or 0: the last term of each sum. It may be `out`. */
     mw_tensor out;
     mw_precision precision;
+    mw_low_rank adapters[2]; /* Of gate and up together, in the order of their bias, and of down. */
 } mw_experts_spec;
 
 /* What passes from one boundary of mhc.h to the next, with a row for each token. */

@@ -158,17 +158,20 @@ GateGradients = _sized("mw_gate_gradients", wanted=c_uint, x=pointer, weight=Den
                        logit_bias=DenseGradient)
 
 _ROUTED = "gate_up down gate_up_bias down_bias"
+_FACTORS = "gate_up_a gate_up_b down_a down_b"
 _SHARED = "shared_gate_proj shared_up_proj shared_down_proj shared_gate"
 _SIZES = _all(c_int64, "hidden_size intermediate_size experts top_k")
 MoeOptions = _sized("mw_moe_options", name=text, **_SIZES, activation=Activation, interleaved=c_int,
-                    wave_tokens=c_int64, separate_up=c_int, precision=c_int)
+                    wave_tokens=c_int64, separate_up=c_int, precision=c_int,
+                    adapter_ranks=c_int64 * 2)
 MoeInputs = _sized("mw_moe_inputs", tokens=c_int64, x=pointer, x_stride=c_int64, ids=pointer,
                    routing_weights=pointer, **_all(c_int, "dtype ids_dtype routing_dtype layout"),
-                   **_all(Weight, _ROUTED), recompute=c_int, up=Weight, up_bias=Weight)
+                   **_all(Weight, _ROUTED), recompute=c_int, up=Weight, up_bias=Weight,
+                   **_all(Weight, _FACTORS))
 MoeGradient = _plain("mw_moe_gradient", data=pointer, dtype=c_int, accumulate=c_int,
                      strides=Strides)
 MoeGradients = _sized("mw_moe_gradients", wanted=c_uint, x=pointer, routing_weights=pointer,
-                      **_all(MoeGradient, f"{_ROUTED} up up_bias"))
+                      **_all(MoeGradient, f"{_ROUTED} up up_bias {_FACTORS}"))
 BlockOptions = _sized("mw_block_options", name=text, **_SIZES, shared_size=c_int64,
                       activation=Activation, interleaved=c_int, shared_gate=c_int,
                       gate=ctypes.POINTER(GateOptions), wave_tokens=c_int64)
@@ -201,11 +204,12 @@ NormSpec = _sized("mw_norm_spec", name=text, **_all(c_int, "in_ weight bias out"
 ElementwiseSpec = _sized("mw_elementwise_spec", name=text, **_all(c_int, "op a b out"),
                          activation=Activation)
 RouterSpec = _sized("mw_router_spec", name=text, options=ctypes.POINTER(GateOptions), **_all(
-    c_int, "x weight logit_bias bias bias_vl image_mask logits weights ids"))
+    c_int, "x weight logit_bias bias bias_vl image_mask logits weights ids logit_addend"))
 RouterOutputs = _plain("mw_router_outputs", **_all(c_int, "logits weights ids"))
+LowRank = _plain("mw_low_rank", a=c_int, b=c_int, scale=c_float)
 ExpertsSpec = _sized("mw_experts_spec", name=text,
                      **_all(c_int, f"x ids weights {_ROUTED} up up_bias"), activation=Activation,
-                     **_all(c_int, "interleaved addend out precision"))
+                     **_all(c_int, "interleaved addend out precision"), adapters=LowRank * 2)
 MhcState = _plain("mw_mhc_state", **_all(c_int, _STATE))
 MhcSpec = _sized("mw_mhc_spec", name=text, options=ctypes.POINTER(MhcOptions), block_output=c_int,
                  state=MhcState, **_all(c_int, "phi alpha bias norm_weight"), new_state=MhcState,

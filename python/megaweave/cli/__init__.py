@@ -11,14 +11,14 @@ import sys
 from collections.abc import Sequence
 
 from megaweave._errors import Error
-from megaweave.cli import chat, codegen, dump, generate, info, plan, serve, trace
+from megaweave.cli import chat, codegen, dump, finetune, generate, info, plan, serve, trace
 from megaweave.diagnostics._text import plain
 
 __all__ = ["main"]
 
-_COMMANDS = {"generate": generate, "chat": chat, "serve": serve}
+_COMMANDS = {"generate": generate, "chat": chat, "serve": serve, "finetune": finetune}
 _COMMANDS |= {"info": info, "plan": plan, "trace": trace, "dump": dump, "codegen": codegen}
-_EXTRAS = {"generate": "hf", "chat": "hf", "serve": "serve"}
+_EXTRAS = {"generate": "hf", "chat": "hf", "serve": "serve", "finetune": "hf"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -16,22 +16,9 @@ from megaweave import hf
 Group = dist.ProcessGroup | None
 
 
-def source_of(model: str) -> tuple[str, dict[str, Any]]:
-    name, _, file = model.partition(":")
-    if file.lower().endswith(".gguf") and not os.path.exists(model):
-        return name, {"gguf_file": file}
-    return model, {}
-
-
-def load_tokenizer(model: str) -> Any:
-    name, where = source_of(model)
-    return hf.load_tokenizer(name, **where)
-
-
 def load_model(options: argparse.Namespace, group: Group, model: str | None = None) -> Any:
-    name, where = source_of(model or options.model)
     how = {key: getattr(options, key) for key in ("dtype", "quantize", "precision")}
-    return hf.load(name, group, **how, **where)
+    return hf.load(model or options.model, group, **how)
 
 
 def report_path(model: Any) -> None:
@@ -39,11 +26,14 @@ def report_path(model: Any) -> None:
         print(f"This model runs {path}", file=sys.stderr)
 
 
+def ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 def _share_of_cores() -> int:
     """Megaweave's workers are PyTorch's threads, and torchrun leaves each rank only one."""
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if ranks_here > 1 and torch.get_num_threads() == 1:
-        return max(1, len(os.sched_getaffinity(0)) // ranks_here)
+    if ranks_here() > 1 and torch.get_num_threads() == 1:
+        return max(1, len(os.sched_getaffinity(0)) // ranks_here())
     return torch.get_num_threads()
 
 

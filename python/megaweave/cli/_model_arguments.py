@@ -9,14 +9,16 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, dtype: str = "auto") -> None:
+def add_model_arguments(
+    parser: argparse.ArgumentParser, dtype: str | None = "auto", in_words: str = "auto"
+) -> None:
     add = parser.add_argument
     add("model", help="a name on the Hub, a folder, a GGUF file, or NAME:FILE.gguf on the Hub")
     add(
         "--dtype",
         choices=["auto", "float32", "bfloat16"],
         default=dtype,
-        help="of the weights; auto is the checkpoint's (default: %(default)s)",
+        help=f"of the weights; auto is the checkpoint's (default: {in_words})",
     )
     add("--quantize", choices=["q8_0", "q4_0", "mxfp4"], help="float weights, as they load")
     add(

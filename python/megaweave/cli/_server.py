@@ -1,6 +1,7 @@
 """transformers' server, with a loader that gives it a Megaweave model."""
 
 import argparse
+import logging
 from functools import partial
 from typing import Any
 
@@ -8,15 +9,18 @@ import torch
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 
-from megaweave import _cancel
+from megaweave import _cancel, hf
 from megaweave._errors import Error
 from megaweave.cli import _job
 from megaweave.hf._models import load_configs
 
 
-def _generate(generate: Any, **call: Any) -> Any:
+def _generate(generate: Any, usual_temperature: float, **call: Any) -> Any:
     """The server looks for a client's leaving only between tokens, and a prefill may be long."""
     streamer = call.get("streamer")
+    # It would ignore a request's temperature for a model that is greedy by default.
+    if call.get("temperature") not in (None, 0, usual_temperature):
+        call["do_sample"] = True
 
     def has_left() -> bool:
         if streamer is not None:
@@ -40,18 +44,20 @@ class _Loader(ModelLoader):
         self.options = options
 
     def load_config(self, model_id: str) -> Any:
-        name, where = _job.source_of(self.options.model)
-        return load_configs(name, where)
+        return load_configs(self.options.model)
 
     def load_processor(self, model_id: str) -> Any:
-        return _job.load_tokenizer(self.options.model)
+        return hf.load_tokenizer(self.options.model)
 
     def _load_model(self, model_id: str, *_: Any, **__: Any) -> Any:
         if self.options.threads:
             torch.set_num_threads(self.options.threads)
         model = _job.load_model(self.options, None)
-        _job.report_path(model)
-        model.generate = partial(_generate, model.generate)
+        logging.getLogger("megaweave").addHandler(logging.StreamHandler())
+        logging.getLogger("megaweave").setLevel(logging.INFO)
+        model.generate = partial(
+            _generate, model.generate, model.generation_config.temperature or 1
+        )
         return model
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from jinja2 import TemplateError
 from tokenizers.decoders import DecodeStream
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.generation.streamers import BaseStreamer
 
 from megaweave import hf
 from megaweave.cli import _job
-from megaweave.hf._fuse import context_of
+from megaweave.hf._fuse import CACHE, context_of
 
 
 class Stopwatch(BaseStreamer):
@@ -55,10 +56,16 @@ class Printer(Stopwatch):
 
 
 def _apply_template(tokenizer: Any, messages: list[dict[str, str]]) -> Any:
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    try:
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses this: {error}") from None
 
 
 def _encode(tokenizer: Any, prompt: str, raw: bool) -> Any:
+    prompt.encode()  # It raises for bytes that were no text in the locale.
     if raw or not tokenizer.chat_template:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
     else:
@@ -77,7 +84,7 @@ def _room(model: Any, length: int, wanted: int) -> int:
 
 def generate(options: argparse.Namespace, group: _job.Group) -> None:
     rank, ranks = (group.rank(), group.size()) if group else (0, 1)
-    tokenizer = _job.load_tokenizer(options.model)
+    tokenizer = hf.load_tokenizer(options.model)
     prompts = [_encode(tokenizer, prompt, options.raw) for prompt in options.prompts]
     if options.stock:
         model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
@@ -93,7 +100,11 @@ def generate(options: argparse.Namespace, group: _job.Group) -> None:
         own = first + rank % count
         length, stopwatch = prompts[own]["input_ids"].shape[1], Stopwatch()
         tokens = model.generate(
-            **prompts[own], max_new_tokens=rooms[own], do_sample=False, streamer=stopwatch
+            **prompts[own],
+            max_new_tokens=rooms[own],
+            do_sample=False,
+            num_beams=1,
+            streamer=stopwatch,
         )
         text = tokenizer.decode(
             tokens[0, length:], skip_special_tokens=True, clean_up_tokenization_spaces=False
@@ -129,14 +140,14 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         inputs = _apply_template(self.tokenizer, messages)
         ids, printer = inputs["input_ids"][0], Printer(self.tokenizer)
-        settings: dict[str, Any] = {"streamer": printer}
+        settings: dict[str, Any] = {"streamer": printer, "num_beams": 1}
         settings["max_new_tokens"] = _room(self.model, len(ids), self.options.max_new_tokens)
         if (temperature := self.options.temperature) is not None:
             settings |= {"do_sample": temperature > 0, "temperature": temperature or None}
         cache = self._cache_for(ids)
         fresh = len(ids) - (0 if cache is None else cache.get_seq_length())
         with contextlib.suppress(KeyboardInterrupt):
-            tokens = self.model.generate(**inputs, past_key_values=cache, **settings)
+            tokens = self.model.generate(**inputs, **{CACHE: cache}, **settings)
             self.cached = None if cache is None else (cache, tokens[0])
         print(flush=True)
         if len(printer.times) > 1:
@@ -145,7 +156,7 @@ class Conversation:
 
 
 def chat(options: argparse.Namespace, _: _job.Group) -> None:
-    tokenizer = _job.load_tokenizer(options.model)
+    tokenizer = hf.load_tokenizer(options.model)
     if not tokenizer.chat_template:
         raise ValueError(f"{options.model} has no chat template. Use `megaweave generate`")
     conversation = Conversation(_job.load_model(options, None), tokenizer, options)
@@ -154,14 +165,15 @@ def chat(options: argparse.Namespace, _: _job.Group) -> None:
         # It gives input() line editing.
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")
-        print("Ctrl-C stops a reply, and Ctrl-D ends the conversation.", file=sys.stderr)
+        print("Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D ends.", file=sys.stderr)
     while True:
         try:
             text = input("> " if is_terminal else "")
+            if text.strip() == "/clear":
+                conversation = Conversation(conversation.model, tokenizer, options)
+            elif text.encode().strip():
+                conversation.reply(text)
         except EOFError:
             return
-        try:
-            if text.strip():
-                conversation.reply(text)
         except ValueError as error:
             print(f"megaweave chat: {error}", file=sys.stderr)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -57,16 +58,17 @@ class Layer(Operator):
         self.local_experts = placement.share(options.num_experts)
         self.binder = Binder(options, self.local_experts)
         self._gpu_binder = Binder(options, self.local_experts, on_gpu=True)
-        self._variants: dict[tuple[bool, bool], Layer] = {}
+        self._variants: dict[tuple[object, ...], Layer] = {}
 
-    def variant(self, has_packed: bool, separate_up: bool) -> Layer:
+    def variant(self, has_packed: bool, separate_up: bool, ranks: tuple[int, int]) -> Layer:
         """The same layer for other kinds of weights. It takes ALL_PARTS."""
-        key = has_packed, separate_up
+        key = has_packed, separate_up, ranks
         if key not in self._variants:
             options = dataclasses.replace(
                 self.options,
                 has_packed=has_packed,
                 separate_up=separate_up,
+                adapter_ranks=ranks,
                 interleaved=self.options.interleaved and not separate_up,
             )
             self._variants[key] = Layer(options, self.placement)
@@ -134,9 +136,7 @@ class Layer(Operator):
             if wanted[2]:
                 results[2] = routing.new_empty(routing.shape, dtype=_routing_dtype(routing))
             targets = [results[0], results[2]]
-            for part, (parameter, buffer) in enumerate(
-                zip(parameters, (*buffers, None, None), strict=False)
-            ):
+            for part, (parameter, buffer) in enumerate(itertools.zip_longest(parameters, buffers)):
                 if buffer is None and parameter is not None and wanted[3 + part]:
                     results[3 + part] = _new_gradient(parameter)
                 targets.append(results[3 + part] if buffer is None else buffer)

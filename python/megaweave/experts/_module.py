@@ -129,6 +129,7 @@ class MegaMoeExperts(torch.nn.Module):
         expert_weights: Sequence[Tensor],
         expert_biases: Sequence[Tensor | None] | None = None,
         *,
+        adapters: Sequence[Sequence[Tensor] | None] | None = None,
         grad_buffers: Sequence[Tensor | None] | None = None,
         accumulate: bool = True,
     ) -> Tensor:
@@ -140,14 +141,18 @@ class MegaMoeExperts(torch.nn.Module):
             topk_weights: [T, K], in any float dtype.
             expert_weights: (gate_up, down), or (gate, up, down). Each may be a PackedTensor.
             expert_biases: One for each weight.
+            adapters: For gate_up and for down, None or the factors (A, B), by which the weight
+                counts as W + B A. A is [E, rank, inputs] and B [E, outputs, rank], in any layout.
             grad_buffers: For the two weights, or the weights and the biases. The backward pass
                 puts a gradient into its buffer, if it has one, and hands autograd none.
             accumulate: Whether it adds to the buffers, or overwrites them.
         """
         layer = self._layer
-        if not _are_usual(expert_weights):
+        if adapters is not None or not _are_usual(expert_weights):
             tokens = x, topk_ids, topk_weights
-            return _variants.call(self, layer, tokens, expert_weights, expert_biases, grad_buffers)
+            return _variants.call(
+                self, layer, tokens, (expert_weights, expert_biases, adapters), grad_buffers
+            )
         buffers = NO_BUFFERS
         try:
             gate_up, down = _pair("expert_weights", expert_weights)

@@ -17,7 +17,9 @@ from megaweave.packed import PackedTensor
 
 PARTS = ("gate_up", "down", "gate_up_bias", "down_bias")
 # With a separate up weight, the first part is the gate's alone.
-ALL_PARTS = (*PARTS, "up", "up_bias")
+FACTORS = ("gate_up_a", "gate_up_b", "down_a", "down_b")
+ALL_PARTS = (*PARTS, "up", "up_bias", *FACTORS)
+FIRST_FACTOR = ALL_PARTS.index(FACTORS[0])
 BIASES = (2, 3, 5)
 
 # x, ids, routing weights, and then the PARTS or ALL_PARTS.
@@ -28,7 +30,7 @@ Placing: TypeAlias = tuple[int, int, int, int]
 # The layout is the call's, so a weight is its data and its Placing.
 UNUSED_FIELDS = " ".join(f"{part}.layout {part}.scales" for part in PARTS)
 
-_MW_MOE_INPUTS = _abi.packer(_abi.MoeInputs, f"{UNUSED_FIELDS} up up_bias")
+_MW_MOE_INPUTS = _abi.packer(_abi.MoeInputs, " ".join((UNUSED_FIELDS, *ALL_PARTS[len(PARTS) :])))
 _FULL_INPUTS = _abi.packer(_abi.MoeInputs)
 _NO_SCALES = (0,) * 8
 _MW_MOE_GRADIENTS = _abi.packer(_abi.MoeGradients)
@@ -46,6 +48,7 @@ def _place(part: int, tensor: Tensor, out_in: bool) -> Placing | None:
     expert, rows, columns = tensor.stride()
     if 1 not in (rows, columns):
         return None
+    out_in = out_in or part >= FIRST_FACTOR
     return (dtype, expert, rows, columns) if out_in else (dtype, expert, columns, rows)
 
 
@@ -71,7 +74,10 @@ class Binder:
         matrices: list[tuple[int, ...]] = [(count, first, hidden), (count, hidden, inner)]
         if LAYOUTS[layout] == "in_out":
             matrices = [(count, hidden, first), (count, inner, hidden)]
-        return [*matrices, (count, first), (count, hidden), matrices[0], (count, first)]
+        low, both = options.adapter_ranks, first * (1 + options.separate_up)
+        factors = (low[0], hidden), (both, low[0]), (low[1], inner), (hidden, low[1])
+        others = (count, first), (count, hidden), matrices[0], (count, first)
+        return [*matrices, *others, *((count, *each) for each in factors)]
 
     def _find_layout(self, gate_up: Tensor, down: Tensor) -> int:
         check_tensor("gate_up", gate_up, tuple(FLOATS), self._on_gpu)
@@ -125,6 +131,8 @@ class Binder:
     ) -> tuple[int, ...]:
         if type(tensor) is not PackedTensor:
             return *self.describe(part, tensor, layout, kept), *_NO_SCALES
+        if part >= FIRST_FACTOR:
+            raise ValueError(f"{self._names[part]} is packed, and must be a plain tensor")
         if part >= 2:
             self.check_part(self._names[part], part, tensor, layout)
         if tensor._is_transposed or len(tensor._pieces) > 1:
@@ -174,7 +182,7 @@ class Binder:
 
     def inputs(self, operands: Operands, recompute: bool) -> tuple[bytes, list[Tensor]]:
         """An mw_moe_inputs, and the copies that must live as long as it is used."""
-        x, ids, routing, gate_up, down, gate_up_bias, down_bias, *ups = operands
+        x, ids, routing, gate_up, down, gate_up_bias, down_bias, *others = operands
         kept: list[Tensor] = []
         if self._is_usual(x, ids, routing):
             tokens, stride = ids.shape[0], 0
@@ -183,7 +191,7 @@ class Binder:
             tokens, stride = x.shape[0], x.stride(0)
         layout = self.layout(gate_up, down)
         packer, describe = (
-            (_FULL_INPUTS, self._describe_fully) if ups else (_MW_MOE_INPUTS, self.describe)
+            (_FULL_INPUTS, self._describe_fully) if others else (_MW_MOE_INPUTS, self.describe)
         )
         packed = packer.pack(
             packer.size,
@@ -201,7 +209,11 @@ class Binder:
             *describe(2, gate_up_bias, layout, kept),
             *describe(3, down_bias, layout, kept),
             recompute,
-            *(describe(4, ups[0], layout, kept) + describe(5, ups[1], layout, kept) if ups else ()),
+            *(
+                field
+                for at, each in enumerate(others, 4)
+                for field in describe(at, each, layout, kept)
+            ),
         )
         return packed, kept
 
@@ -234,11 +246,11 @@ def pack_gradients(targets: Sequence[Tensor | None], adding: Sequence[bool], lay
     for the PARTS."""
     wanted = 0
     fields: list[int] = []
-    adding = (*adding, False, False)
-    for index, target in enumerate((*targets, None, None)[: 2 + len(ALL_PARTS)]):
+    for index, target in enumerate(targets):
         wanted |= (target is not None) << index
         if index < 2:
             fields.append(0 if target is None else target.data_ptr())
         else:
-            fields += describe_gradient(index - 2, target, adding[index - 2], layout)
+            fields += describe_gradient(index - 2, target, index < 6 and adding[index - 2], layout)
+    fields += [0] * (6 * (2 + len(ALL_PARTS) - len(targets)))
     return _MW_MOE_GRADIENTS.pack(_MW_MOE_GRADIENTS.size, wanted, *fields)

@@ -59,6 +59,7 @@ class Options:
     # These follow from a call's weights.
     has_packed: bool = False
     separate_up: bool = False
+    adapter_ranks: tuple[int, int] = (0, 0)
 
     @property
     def first_outputs(self) -> int:
@@ -66,7 +67,12 @@ class Options:
 
     def to_struct(self) -> Any:
         precision = PRECISIONS.index(choose_precision(self.precision, self.has_packed))
-        return _abi.MoeOptions(**self.fields(), separate_up=self.separate_up, precision=precision)
+        return _abi.MoeOptions(
+            **self.fields(),
+            separate_up=self.separate_up,
+            precision=precision,
+            adapter_ranks=self.adapter_ranks,
+        )
 
     def fields(self) -> dict[str, Any]:
         """Those of an mw_moe_options that a block's has too. The library checks the rest."""

@@ -1,6 +1,7 @@
 """The nodes. A torch tensor that one is given becomes a weight, and is read where it lies."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,14 @@ class Routing(NamedTuple):
     logits: Value
     weights: Value
     ids: Value
+
+
+class Adapter(NamedTuple):
+    """By it, each expert's weight counts as W + scale * b @ a."""
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
 
 
 class MhcState(NamedTuple):
@@ -144,9 +153,12 @@ class Graph(DecoderNodes):
         b: Value | None,
         dtype: torch.dtype | None,
         name: str | None,
+        **fields: Any,
     ) -> Value:
         name = self._name(name, op.name.lower())
-        spec = _abi.ElementwiseSpec(name=encode(name), op=op, a=self._number(a), b=self._number(b))
+        spec = _abi.ElementwiseSpec(
+            name=encode(name), op=op, a=self._number(a), b=self._number(b), **fields
+        )
         spec.out = self._output(name, a, a.columns, dtype)
         return self._value(self._call("elementwise", spec))
 
@@ -162,6 +174,19 @@ class Graph(DecoderNodes):
         self, a: Value, b: Value, *, dtype: torch.dtype | None = None, name: str | None = None
     ) -> Value:
         return self._elementwise(ElementwiseOp.MULTIPLY, a, b, dtype, name)
+
+    def activate(
+        self,
+        gate: Value,
+        up: Value,
+        activation: str,
+        *,
+        name: str | None = None,
+        **constants: float,
+    ) -> Value:
+        """One of MegaMoeExperts' activations with a gate."""
+        kind = _activation(activation, constants)
+        return self._elementwise(ElementwiseOp.ACTIVATE, gate, up, None, name, activation=kind)
 
     def all_reduce(self, x: Value, *, name: str | None = None) -> Value:
         """The sum of all ranks' x, which have the same shape, with the same bits on each."""
@@ -179,6 +204,7 @@ class Graph(DecoderNodes):
         bias: Tensor | None = None,
         bias_vl: Tensor | None = None,
         image_mask: Value | None = None,
+        logit_addend: Value | None = None,
         scoring_func: str = "sqrtsoftplus",
         routed_scaling_factor: float = 1.0,
         normalize: bool | None = None,
@@ -198,6 +224,7 @@ class Graph(DecoderNodes):
             bias=self._weight(f"{name}/bias", bias, 1),
             bias_vl=self._weight(f"{name}/bias_vl", bias_vl, 1),
             image_mask=self._number(image_mask),
+            logit_addend=self._number(logit_addend),
         )
         options = GateOptions(
             weight.shape[-1],
@@ -228,6 +255,7 @@ class Graph(DecoderNodes):
         gate_up_bias: Tensor | None = None,
         up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
+        adapters: Sequence[Adapter | None] = (None, None),
         activation: str = "swiglu",
         interleaved: bool = False,
         addend: Value | None = None,
@@ -239,7 +267,8 @@ class Graph(DecoderNodes):
         """What MegaMoeExperts computes in layout "out_in", plus a float32 `addend`.
 
         On several ranks, each weight is an ExpertShard, or has all experts, of which a rank reads
-        its own. With `up`, `gate_up` has the gate's outputs alone.
+        its own. With `up`, `gate_up` has the gate's outputs alone. `adapters` are those of gate and
+        up together, and of down.
         """
         name = self._name(name, "experts")
         matrices = {"gate_up": gate_up, "down": down, "up": up}
@@ -259,6 +288,11 @@ class Graph(DecoderNodes):
             out=self._output(f"{name}/y", x, x.columns, dtype),
             precision=precision_code(precision, gate_up, down, up),
         )
+        for index, (key, adapter) in enumerate(zip(("gate_up", "down"), adapters, strict=True)):
+            if adapter is not None:
+                a = self._weight(f"{name}/{key}_a", adapter.a, 2, is_sharded=True)
+                b = self._weight(f"{name}/{key}_b", adapter.b, 2, is_sharded=True)
+                spec.adapters[index] = a, b, check_scale(adapter.scale)
         return self._value(self._call("experts", spec))
 
     def mhc(

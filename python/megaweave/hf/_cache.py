@@ -100,7 +100,7 @@ class PagedLayer(DynamicLayer):
             super().batch_select_indices(indices)
             return
         rows, used = torch.arange(self.pages.shape[1])[indices], whole_pages(self.length)
-        if len(rows) == self.pages.shape[1]:
+        if len(rows) == self.pages.shape[1] and not self.pages.is_inference():
             moved = (rows != torch.arange(len(rows))).nonzero().flatten()
             self.pages[:, moved, :used] = self.pages[:, rows[moved], :used]
         else:
@@ -133,6 +133,16 @@ def obstacle(cache: Any, layers: int) -> str | None:
     if len({layer.get_seq_length() for layer in held}) > 1:
         return "the layers of its cache differ in length"
     return None
+
+
+def learns(cache: Any) -> bool:
+    """Whether gradients flow into its keys or values, as in prefix tuning."""
+    held = [
+        vars(layer).get(name)
+        for layer in getattr(cache, "layers", ())
+        for name in ("keys", "values")
+    ]
+    return any(each is not None and each.requires_grad for each in held)
 
 
 def adopt(cache: Any, layers: int) -> list[PagedLayer]:

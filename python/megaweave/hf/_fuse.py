@@ -29,9 +29,11 @@ Model = TypeVar("Model", bound=nn.Module)
 _log = logging.getLogger("megaweave")
 ATTRIBUTE = "_megaweave_forward"
 # transformers has renamed it, and takes both names.
-_CACHE = "cache" if "cache" in MoeCausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
-_FOLLOWED = {"input_ids", "attention_mask", "position_ids", _CACHE, "use_cache", "return_dict"}
+CACHE = "cache" if "cache" in MoeCausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+_FOLLOWED = {"input_ids", "attention_mask", "position_ids", CACHE, "use_cache", "return_dict"}
 _FOLLOWED |= {"logits_to_keep", "labels", "shift_labels", "num_items_in_batch"}
+# generate passes these on, and no model reads them.
+_FOLLOWED |= {"tokenizer", "assistant_tokenizer"}
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -45,6 +47,9 @@ class Path(NamedTuple):
         if self.is_fused:
             return "one launch a step"
         return f"the model's own code, with Megaweave's experts and linear layers: {self.reason}"
+
+
+_COMPILED = Path(False, "the call is compiled")
 
 
 class _Plan(NamedTuple):
@@ -94,6 +99,12 @@ class Forward:
     def __wrapped__(self) -> Any:
         return self._replaced or type(self._model).forward.__get__(self._model)
 
+    def _run_own_code(self, *args: Any, **kwargs: Any) -> Any:
+        """After a graph break, the compiler would look a bound method up again, and find this."""
+        if self._replaced is not None:
+            return self._replaced(*args, **kwargs)
+        return type(self._model).forward(self._model, *args, **kwargs)
+
     def _build(self) -> Step | str:
         model = self._model
         if self._replaced is not None:
@@ -102,10 +113,11 @@ class Forward:
             return reason
         precision = precision_of(model)
         try:
-            program = FAMILIES[type(model).__name__].build(Decoder(model, self._group, precision))
+            decoder = Decoder(model, self._group, precision)
+            program = FAMILIES[type(model).__name__].build(decoder)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             return f"its graph cannot be built: {error}"
-        return Step(model, program, precision)
+        return Step(model, program, precision, decoder.copies)
 
     def step(self) -> Step | str:
         """The graph of the model as it is now, or the reason why there is none."""
@@ -119,9 +131,11 @@ class Forward:
 
     def _check_call(self, call: dict[str, Any]) -> None:
         model = self._model
-        if torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters()):
+        if torch.is_grad_enabled() and (
+            any(each.requires_grad for each in model.parameters()) or _cache.learns(call.get(CACHE))
+        ):
             raise UnusualError("the call needs gradients")
-        if _linear.is_watched():
+        if _linear.is_watched() or torch.is_autocast_enabled("cpu"):
             raise UnusualError("the call runs under autocast, a transform or a function mode")
         if _watch.has_global_hooks():
             raise UnusualError("there is a global module hook")
@@ -135,7 +149,7 @@ class Forward:
             raise UnusualError("the call has no input_ids")
 
     def _plan(self, step: Step, call: dict[str, Any]) -> _Plan:
-        config, cache = self._model.config, call.get(_CACHE)
+        config, cache = self._model.config, call.get(CACHE)
         if cache is not None:
             if reason := _cache.obstacle(cache, len(step.forms)):
                 raise UnusualError(reason)
@@ -150,7 +164,7 @@ class Forward:
         tokens = _tokens.read(call, past, cache is not None, step.vocabulary)
         batch, length = call["input_ids"].shape
         # Generating past the context is left to transformers, which warns.
-        is_prompt = not past or len(tokens.kept) < batch * length
+        is_prompt = not past or 1 < length != call.get("logits_to_keep")
         if is_prompt and tokens.longest > context_of(config):
             raise ValueError(
                 f"the prompt has {tokens.longest} tokens, and the model's context has "
@@ -176,8 +190,8 @@ class Forward:
             if len(args) > len(self._names) - 1 or call.keys() & self._names[: len(args)]:
                 raise UnusualError("its arguments do not fit")
             call.update(zip(self._names, args, strict=False))
-            if "past_key_values" in call and _CACHE not in call:
-                call[_CACHE] = call.pop("past_key_values")
+            if "past_key_values" in call and CACHE not in call:
+                call[CACHE] = call.pop("past_key_values")
             plan = step if isinstance(step, str) else self._plan(step, call)
         except UnusualError as reason:
             plan = str(reason)
@@ -194,15 +208,16 @@ class Forward:
 
     def _run(self, plan: _Plan, chunks: int, call: dict[str, Any]) -> Any:
         model, (batch, length) = self._model, call["input_ids"].shape
+        plan.step.copies.refresh(is_decoding=length == 1 and plan.past > 0)
         logits = plan.step.run(plan.tokens, plan.pages, chunks)
-        outputs = {"logits": logits.view(batch, -1, logits.shape[-1]), _CACHE: plan.cache}
-        for layer in () if plan.cache is None else plan.cache.layers:
-            layer.length = plan.past + length
+        outputs = {"logits": logits.view(batch, -1, logits.shape[-1]), CACHE: plan.cache}
         if call.get("labels") is not None:
             extras = {k: call[k] for k in ("shift_labels", "num_items_in_batch") if k in call}
             outputs["loss"] = model.loss_function(
                 outputs["logits"], call["labels"], vocab_size=model.config.vocab_size, **extras
             )
+        for layer in () if plan.cache is None else plan.cache.layers:
+            layer.length = plan.past + length
         result = MoeCausalLMOutputWithPast(**outputs)
         as_dict = call.get("return_dict")
         return (
@@ -213,7 +228,8 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            self.last = _COMPILED
+            return self._run_own_code(*args, **kwargs)
         call = dict(kwargs)
         plan, chunks = self._choose(args, call)
         self.last = Path(False, plan) if isinstance(plan, str) else Path(True)
@@ -221,7 +237,7 @@ class Forward:
             self._reasons.add(self.last.reason)
             _log.info("%s runs as %s", type(self._model).__name__, self.last)
         if isinstance(plan, str):
-            return self.__wrapped__(*args, **kwargs)
+            return self._run_own_code(*args, **kwargs)
         return self._run(plan, chunks, call)
 
 

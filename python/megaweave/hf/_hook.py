@@ -10,8 +10,9 @@ from torch import Tensor
 from .. import _workspace
 from ..experts import MegaMoeExperts
 from ..sharding import ExpertShard
+from ..sharding._tensor import is_packed
 from ..sharding._wrappers import ScaleGradient
-from . import _activation, _own, _watch
+from . import _activation, _own, _peft, _watch
 from ._families import (
     Experts,
     check_parameters,
@@ -59,6 +60,8 @@ class Binding:
             layout="in_out" if experts.is_transposed else "out_in",
             interleaved=experts.has_gate and not experts.is_concatenated,
             name=placement.name if placement else None,
+            # On packed weights the first product takes little time, and its results much memory.
+            recompute=is_packed(experts.down_proj),
             precision=precision_of(experts),
             **activation._asdict(),
         )
@@ -102,18 +105,24 @@ def _bind_while_tracing(address: int, top_k: int) -> bool:
     return _bind(ctypes.cast(address, ctypes.py_object).value, top_k)
 
 
-def _run(binding: Binding, parameters: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _run(
+    binding: Binding, experts: Experts, parameters: Any, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    adapters = _peft.lent_to(experts)
+    factors = [each for pair in adapters or () for each in pair or ()]
     # The layer sums experts' gradients over the ranks, and data parallelism averages the others.
     # Scaling what flows through the layer makes that sum a mean without a pass over the weights.
     averages = (
         binding.ranks > 1
         and torch.is_grad_enabled()
-        and any(parameter.requires_grad for parameter in parameters)
+        and any(parameter.requires_grad for parameter in (*parameters, *factors))
     )
     if averages:
         x = ScaleGradient.apply(x, binding.ranks)
         weights = ScaleGradient.apply(weights, binding.ranks)
-    y: Tensor = binding.layer.forward(x, ids, weights, parameters[:2], parameters[2:] or None)
+    y: Tensor = binding.layer.forward(
+        x, ids, weights, parameters[:2], parameters[2:] or None, adapters=adapters
+    )
     if averages:
         y = ScaleGradient.apply(y, 1 / binding.ranks)
     return y
@@ -128,7 +137,9 @@ def _run_normalised(
     """
     slots = ids.reshape(-1, 1)
     rows = x.reshape(-1, x.shape[-1]).repeat_interleave(binding.top_k, dim=0)
-    rows = _run(binding, parameters, rows, slots, torch.ones_like(slots, dtype=torch.float32))
+    rows = _run(
+        binding, experts, parameters, rows, slots, torch.ones_like(slots, dtype=torch.float32)
+    )
     rows = experts._apply_post_expert_norm(rows, slots.flatten().clamp(min=0))
     weighted: Tensor = rows.unflatten(0, ids.shape) * weights.masked_fill(ids < 0, 0).unsqueeze(-1)
     return weighted.sum(dim=-2).to(x.dtype).reshape(x.shape)
@@ -159,7 +170,7 @@ def experts_forward(
         return _run_normalised(
             binding, experts, parameters, hidden_states, top_k_index, top_k_weights
         )
-    return _run(binding, parameters, hidden_states, top_k_index, top_k_weights)
+    return _run(binding, experts, parameters, hidden_states, top_k_index, top_k_weights)
 
 
 _uncompiled: _own.Forward = torch.compiler.disable(

@@ -1,19 +1,28 @@
 """Tells whether one launch can stand in for a whole model, and notices when that changes."""
 
+import copy
 import inspect
+import itertools
 import operator
 import sys
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..graph._weights import Places
+from ..models._adapters import is_wrapper
 from ..models._families import FAMILIES
 from . import _linear, _shard, _watch
 from ._families import IMPLEMENTATION, uses_interface
 
-_PLAIN = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
+_PLAIN = (nn.Linear, nn.Embedding, nn.SiLU, nn.Identity, nn.Dropout)
+# These are never called.
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
+_NOISE = ("attention_dropout", "jitter_noise", "p")
+_ADAPTER_STATE = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _MEMBERS = ("_modules", "_parameters", "_buffers")
 
@@ -26,11 +35,17 @@ def _is_harmless(hook: Any) -> bool:
 
 def _is_library_code(code: Any) -> bool:
     """With the `kernels` package, transformers has that wrap some of its functions."""
-    while _watch.origin_of(code).partition(".")[0] in ("torch", "transformers", "kernels"):
+    while _watch.origin_of(code).partition(".")[0] in ("torch", "transformers", "kernels", "peft"):
         if not hasattr(code, "__wrapped__"):
             return True
         code = code.__wrapped__
     return False
+
+
+def _attention_code(config: Any) -> list[Any]:
+    name = config._attn_implementation
+    registered = ALL_ATTENTION_FUNCTIONS.get(name), ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+    return [*registered, nn.functional.scaled_dot_product_attention]
 
 
 def _setting_obstacle(model: Any) -> str | None:
@@ -43,26 +58,38 @@ def _setting_obstacle(model: Any) -> str | None:
         return "it is not causal"
     if config._attn_implementation not in ("sdpa", "eager"):
         return f"its attention is {config._attn_implementation!r}"
+    if not all(map(_is_library_code, filter(None, _attention_code(config)))):
+        return f"the code of its {config._attn_implementation} attention has been replaced"
     if config._experts_implementation != IMPLEMENTATION:
         return f"its experts are {config._experts_implementation!r}"
     return None
 
 
+def _methods(kind: Any) -> dict[str, Any]:
+    own = {name: each for name, each in vars(kind).items() if inspect.isfunction(each)}
+    return {
+        k: v
+        for k, v in own.items()
+        if not k.startswith("__") and kind.__module__.startswith("transformers.models.")
+    } | {"forward": kind.forward}
+
+
 def _module_obstacle(module: Any, model: Any) -> str | None:
     kind, members = type(module), vars(module)
-    if kind not in _PLAIN and kind.__module__ not in (
-        type(model).__module__,
-        "transformers.activations",
-    ):
+    if kind in _CONTAINERS:
+        return None
+    origins = type(model).__module__, "transformers.activations"
+    if kind not in _PLAIN and kind.__module__ not in origins and not is_wrapper(module):
         return f"is a {kind.__module__}.{kind.__qualname__}"
     if not all(_is_harmless(each) for name in _HOOKS for each in members[name].values()):
         return "has a hook"
     for name, value in members.items():
         if callable(getattr(kind, name, None)) and not _linear.is_ours(value):
             return f"has had its {name} replaced"
-    if not _is_library_code(kind.forward):
-        return "has had the forward of its class replaced"
-    if module.training and (members.get("attention_dropout") or members.get("jitter_noise")):
+    for name, code in _methods(kind).items():
+        if not _is_library_code(code):
+            return f"has had the {name} of its class replaced"
+    if module.training and any(map(members.get, _NOISE)):
         return "is in training, and adds noise"
     if uses_interface(module) and (reason := _watch.obstacle(module)):
         return f"must run itself: {reason}"
@@ -88,6 +115,15 @@ def obstacle(model: Any) -> str | None:
     return _setting_obstacle(model)
 
 
+def _settings(module: nn.Module) -> list[str]:
+    """The attributes that matter."""
+    members = vars(module)
+    if type(module) is nn.Linear or is_wrapper(module):
+        return ["forward"]
+    names = [name for name in members if name[0] != "_" and name != "training"]
+    return [*names, "training"] if any(map(members.get, _NOISE)) else names
+
+
 class Snapshot:
     """All on which a model's graph depends, apart from the values in its tensors.
 
@@ -96,21 +132,25 @@ class Snapshot:
     """
 
     def __init__(self, model: Any) -> None:
-        self._modules = [each for each in model.modules() if each is not model]
+        inner = [each for each in model.modules() if each is not model]
+        self._modules = [each for each in inner if type(each) not in _CONTAINERS]
+        self._wrappers = [*filter(is_wrapper, inner)]
         self._classes = [*{type(each) for each in model.modules()}]
         self._model = model
         # All of these are watched for their size, and each (dictionary, key) for its value.
         self._sized = [vars(model.config), vars(sys.modules[type(model).__module__])]
         self._sized.append(model._modules)
+        self._sized += [m._modules for m in inner if type(m) in _CONTAINERS and m._modules]
         entries = [(each, key) for each in self._sized for key in each]
-        for members in map(vars, self._modules):
-            used = [name for name in _MEMBERS if members[name]]
-            inner = [members[name] for name in (*used, *_HOOKS)]
-            self._sized += [members, *inner]
-            entries += [(members, key) for key in members if key[0] != "_" or key in _HOOKS]
-            entries += [(each, key) for each in inner for key in each]
+        for module in self._modules:
+            members = vars(module)
+            self._sized += [members, *(members[name] for name in _HOOKS)]
+            entries += [(members, key) for key in _settings(module)]
+            entries += [(members[n], key) for n in (*_MEMBERS, *_HOOKS) for key in members[n]]
+        self._methods = [(kind, name) for kind in self._classes for name in _methods(kind)]
         self._owners, self._keys = zip(*entries, strict=True)
         self._values, self._rest = [*map(dict.get, self._owners, self._keys)], self._find()
+        self._adapters = copy.deepcopy(self._adapter_states())
         # Anything else is refused when the graph is built, and may have no address.
         self._places = Places(filter(_linear.is_readable, [*model.parameters(), *model.buffers()]))
 
@@ -119,12 +159,18 @@ class Snapshot:
             id(self._model.config),
             *map(len, self._sized),
             *map(type, self._modules),
-            *map(operator.attrgetter("forward"), self._classes),
+            *itertools.starmap(getattr, self._methods),
+            *_attention_code(self._model.config),
+            *(vars(self._model.config).get("layer_types") or ()),
         ]
+
+    def _adapter_states(self) -> list[Any]:
+        return [*map(operator.attrgetter(*_ADAPTER_STATE), self._wrappers)]
 
     def holds(self) -> bool:
         return (
             self._find() == self._rest
             and all(map(operator.is_, map(dict.get, self._owners, self._keys), self._values))
+            and self._adapter_states() == self._adapters
             and self._places.hold()
         )

@@ -21,10 +21,9 @@ def is_readable(tensor: Any) -> bool:
 
 
 def is_watched() -> bool:
-    """Whether PyTorch must see each operator, or would change one."""
+    """Whether PyTorch must see each operator."""
     return (
         torch.compiler.is_compiling()
-        or torch.is_autocast_enabled("cpu")
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_torch_function_mode_enabled()
@@ -45,7 +44,7 @@ class _Product(torch.autograd.Function):
         dx = dw = None
         is_ours = not (torch.is_grad_enabled() or is_watched()) and _fits(dy, weight, x)
         if wants_x:
-            dx = multiply(dy, weight, None, ctx.precision) if is_ours else dy @ weight
+            dx = multiply(dy, weight, None, ctx.precision) if is_ours else dy @ weight.to(dy.dtype)
         if wants_weight:
             dw = weight_gradient(x, dy, weight.dtype) if is_ours else dy.T @ x
         return dx, dw, dy.sum(0) if wants_bias else None, None
@@ -55,8 +54,7 @@ def _fits(x: Tensor, weight: Tensor, other: Tensor | None) -> bool:
     tensors = [x, weight] if other is None else [x, weight, other]
     return (
         _plain.are_plain(tensors)
-        and x.dtype in FLOATS
-        and all(each.is_cpu and each.dtype == x.dtype for each in tensors)
+        and all(each.is_cpu and each.dtype in FLOATS for each in tensors)
         and not any(isinstance(each, PackedTensor) for each in (x, other))
         and weight.dim() == 2
         and (len(weight._pieces) == 1 if isinstance(weight, PackedTensor) else 1 in weight.stride())
@@ -67,10 +65,20 @@ def _forward(module: Any, input: Tensor) -> Tensor:
     if is_watched() or type(module).forward is not _STOCK:
         return type(module).forward(module, input)  # type: ignore[no-any-return]
     weight, bias = module.weight, module.bias
+    if isinstance(weight, PackedTensor) and weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"the {weight.format} weight of {module} is frozen: train an adapter on it"
+        )
     is_usual = _fits(input, weight, bias) and input.shape[-1:] == weight.shape[1:]
+    # Under autocast, the weight is read as it is, and is not rounded into a copy.
+    casts = torch.is_autocast_enabled("cpu")
+    is_usual = is_usual and (
+        casts or all(t.dtype == input.dtype for t in (weight, bias) if t is not None)
+    )
     if not is_usual or (bias is not None and bias.shape != weight.shape[:1]):
         return nn.functional.linear(input, weight, bias)
     x = input.reshape(-1, input.shape[-1])
+    x = x.to(torch.get_autocast_dtype("cpu")) if casts else x
     if torch.is_grad_enabled():
         y: Tensor = _Product.apply(x, weight, bias, precision_of(module))
     else:

@@ -1,6 +1,9 @@
 """Loads a model or its tokenizer from any kind of source, ready to run."""
 
+import errno
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -12,12 +15,32 @@ from ._load import load_sharded
 Source = str | os.PathLike[str]
 
 
-def _is_gguf(source: Source, options: dict[str, Any]) -> bool:
-    return (
-        options.get("gguf_file") is not None
-        or os.path.isfile(source)
-        or (os.fspath(source).lower().endswith(".gguf") and not os.path.isdir(source))
-    )
+def _locate(source: Source, options: dict[str, Any]) -> tuple[Source, bool]:
+    """Also says whether it is a GGUF file, and moves the FILE of NAME:FILE.gguf into `options`."""
+    name, _, file = os.fspath(source).partition(":")
+    if file.lower().endswith(".gguf") and not os.path.exists(source):
+        source, options["gguf_file"] = name, file
+    if options.get("gguf_file") is None:
+        options.pop("gguf_file", None)
+    files = sorted(Path(source).glob("*.gguf")) if "gguf_file" not in options else []
+    if files and not Path(source, "config.json").exists():
+        raise ValueError(
+            f"{source} has GGUF files and no config.json. Name one, such as {files[0]}"
+        )
+    if not os.path.exists(source) and os.fspath(source).startswith(("/", "./", "../", "~")):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(source))
+    looks_so = os.fspath(source).lower().endswith(".gguf") and not os.path.isdir(source)
+    return source, "gguf_file" in options or looks_so or os.path.isfile(source)
+
+
+def _base_of_adapter(source: Source) -> str | None:
+    """The model that a folder's PEFT adapter was made for."""
+    config = Path(source, "adapter_config.json")
+    if not config.is_file() or Path(source, "config.json").exists():
+        return None
+    if not (base := json.loads(config.read_bytes()).get("base_model_name_or_path")):
+        raise ValueError(f"{config} names no base model")
+    return str(base)
 
 
 def load(
@@ -30,14 +53,21 @@ def load(
     **options: Any,
 ) -> Any:
     """`load_sharded` and then `fuse`. It also reads a GGUF file: by its path, or as the `gguf_file`
-    of a folder or of a repository on the Hub. Its weights stay mapped from the file."""
+    of a folder or of a repository on the Hub. Its weights stay mapped from the file.
+
+    For a folder with a PEFT adapter, it loads the base model so, and returns a PeftModel."""
     if placement != "experts":
         raise ValueError(f'placement is {placement!r}; the only one is "experts"')
-    if _is_gguf(name_or_path, options):
+    if base := _base_of_adapter(name_or_path):
+        from peft import PeftModel
+
+        model = load(base, ep_group, quantize=quantize, precision=precision, **options)
+        return PeftModel.from_pretrained(model, os.fspath(name_or_path))
+    name_or_path, is_gguf = _locate(name_or_path, options)
+    if is_gguf:
         from ._gguf.model import load_model
 
         return fuse(load_model(name_or_path, ep_group, quantize, precision, options))
-    options.pop("gguf_file", None)
     result = load_sharded(name_or_path, ep_group, quantize=quantize, precision=precision, **options)
     fuse(result[0] if isinstance(result, tuple) else result)
     return result
@@ -45,16 +75,21 @@ def load(
 
 def load_tokenizer(name_or_path: Source, **options: Any) -> Any:
     """The tokenizer and chat template of what `load` reads."""
-    if _is_gguf(name_or_path, options):
+    if not Path(name_or_path, "tokenizer_config.json").exists():
+        name_or_path = _base_of_adapter(name_or_path) or name_or_path
+    name_or_path, is_gguf = _locate(name_or_path, options)
+    if is_gguf:
         from ._gguf.tokenizer import load_tokenizer
 
         return load_tokenizer(name_or_path, options)
     return AutoTokenizer.from_pretrained(name_or_path, **options)
 
 
-def load_configs(name_or_path: Source, options: dict[str, Any]) -> tuple[Any, GenerationConfig]:
+def load_configs(name_or_path: Source) -> tuple[Any, GenerationConfig]:
     """Those of the model that `load` would give, and of its `generate`."""
-    if _is_gguf(name_or_path, options):
+    options: dict[str, Any] = {}
+    name_or_path, is_gguf = _locate(_base_of_adapter(name_or_path) or name_or_path, options)
+    if is_gguf:
         from ._gguf.config import read_config, read_generation_config
         from ._gguf.file import File
 
@@ -65,3 +100,14 @@ def load_configs(name_or_path: Source, options: dict[str, Any]) -> tuple[Any, Ge
         return config, GenerationConfig.from_pretrained(name_or_path, **options)
     except OSError:
         return config, GenerationConfig.from_model_config(config)
+
+
+def gguf_bytes(name_or_path: Source) -> int | None:
+    """The size of all its parts, if it is a GGUF file."""
+    options: dict[str, Any] = {}
+    name_or_path, is_gguf = _locate(name_or_path, options)
+    if not is_gguf:
+        return None
+    from ._gguf.file import File
+
+    return sum(map(os.path.getsize, File(name_or_path, options).paths))

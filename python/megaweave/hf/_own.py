@@ -16,7 +16,7 @@ Forward = Callable[..., Tensor]
 _running = threading.local()
 
 
-def _is_dispatcher(function: Any) -> bool:
+def is_dispatcher(function: Any) -> bool:
     """Whether it is what transformers puts in the place of a forward."""
     return getattr(function, "__globals__", None) is vars(moe)
 
@@ -25,8 +25,8 @@ def forwards(kind: type) -> list[Forward]:
     """The different forwards that transformers' decorator has set aside, a subclass's first."""
     found = []
     for base in kind.__mro__:
-        if _is_dispatcher(function := vars(base).get("forward")):
-            while _is_dispatcher(function):
+        if is_dispatcher(function := vars(base).get("forward")):
+            while is_dispatcher(function):
                 function = function.__wrapped__  # type: ignore[union-attr]
             found.append(function)
     return list(dict.fromkeys(found))  # type: ignore[arg-type]

@@ -145,7 +145,11 @@ def read_packed(
 @contextlib.contextmanager
 def quantizing(model: PreTrainedModel, format: str | None) -> Iterator[None]:
     """Inside, the weights that `model` is given are quantised one by one."""
-    paths = {module: path for path, module in model.named_modules()} if format else {}
+    paths = (
+        {module: path for path, module in model.named_modules() if ".lora_" not in path}
+        if format
+        else {}
+    )
 
     def quantize(module: Any, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if module not in paths or not takes_packed(module, name):

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from ..sharding import ExpertShard, _modules, _wrappers
-from . import _activation, _hook, _placement
+from . import _activation, _hook, _peft, _placement
 from ._families import IMPLEMENTATION, Experts, check_parameters, find_experts, parameter_names
 from ._placement import Placement, group_of, placement_of
 
@@ -100,6 +100,7 @@ def shard_experts(model: Model, ep_group: dist.ProcessGroup | None) -> Model:
     for experts in found.values():
         experts.config._experts_implementation = IMPLEMENTATION
     if ep_group is None or ep_group.size() == 1:
+        _peft.adopt_adapters(model)
         return model
 
     totals = {path: len(experts.down_proj) for path, experts in found.items()}
@@ -112,5 +113,6 @@ def shard_experts(model: Model, ep_group: dist.ProcessGroup | None) -> Model:
         setattr(experts, _placement.ATTRIBUTE, placement)
         setattr(experts, _hook.ATTRIBUTE, None)
         _modules.label_module(experts)
+    _peft.adopt_adapters(model)
     _adapt_methods(model, set(found.values()))
     return model

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import _abi
 from .._launch import FLOATS
 from ..graph import Program
+from ..models._adapters import TransposedCopies
 from ..packed._piece import FLOAT_FORMATS
 from ..sharding._tensor import ExpertShard
 from ._cache import PagedLayer, slots_for
@@ -36,8 +37,10 @@ def _cache_dtype(model: Any, precision: str | None) -> torch.dtype:
 class Step:
     """It holds no module, and reads the weights where they lay when it was made."""
 
-    def __init__(self, model: Any, program: Program, precision: str | None) -> None:
-        self.program = program
+    def __init__(
+        self, model: Any, program: Program, precision: str | None, copies: TransposedCopies
+    ) -> None:
+        self.program, self.copies = program, copies
         self.forms = list(program._caches.values())
         self.vocabulary = len(model.model.embed_tokens.weight)
         self._dtypes = _cache_dtype(model, precision), model.dtype

@@ -1,18 +1,26 @@
 """The parts of a transformers language model as nodes, which are named as its modules are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaweave.graph import Graph, Program, Value
+from megaweave.graph import Adapter, Graph, Program, Value
+from megaweave.models._adapters import (
+    TransposedCopies,
+    active,
+    adapted_parameters,
+    base_of,
+    is_wrapper,
+)
 from megaweave.packed._tensor import wrap
 from megaweave.sharding._tensor import ExpertShard
 
 # One of transformers' modules. Those of different families share attributes, but no base class.
 Module = Any
 
+_MATRICES = ("gate_up_proj", "down_proj")
 _ACTIVATIONS = {
     "SiLU": "swiglu",
     "SiLUActivation": "swiglu",
@@ -45,13 +53,20 @@ class Decoder(Graph):
         self.paths = {module: path for path, module in model.named_modules()}
         # All whose parameters the graph reads.
         self.used: set[Module] = set()
+        self.copies = TransposedCopies()
         self.ids = self.input("ids", 1, dtype=torch.int64)
         self.positions = self.input("positions", 1, dtype=torch.int64, like=self.ids)
         self.slots = self.input("slots", 3, dtype=torch.int64, like=self.ids)
         self.kept = self.input("kept", 1, dtype=torch.int64)
 
-    def name(self, module: Module) -> str:
-        self.used.add(module)
+    def use(self, module: Module, parameters: Sequence[str] = ()) -> None:
+        if others := adapted_parameters(module) - {*parameters}:
+            raise ValueError(f"its {self.paths[module]}.{min(others)} has an adapter")
+        self.used.update(module.modules() if is_wrapper(module) else [module])
+
+    def name(self, module: Module, *parameters: str) -> str:
+        """`parameters` are those whose adapters the caller follows."""
+        self.use(module, parameters)
         return str(self.paths[module].removeprefix("".join(f"{each}." for each in self._scopes)))
 
     def layers(self, embedding_scale: float = 1.0) -> Iterator[Module]:
@@ -77,18 +92,31 @@ class Decoder(Graph):
             with self.scope(self.name(layer)):
                 yield layer
 
+    def _low_rank(self, x: Value, module: Module, addend: Value | None, **options: Any) -> Any:
+        """`addend` plus the adapters' share of the module's output."""
+        name, scale = self.name(module, "weight"), options.pop("scale", 1.0)
+        for index, (a, b, own_scale, _) in enumerate(active(module)):
+            low = self.linear(x, a.weight, a.bias, name=f"{name}.lora_A.{index}")
+            terms = {"scale": scale * own_scale, "addend": addend, **options}
+            addend = self.linear(
+                low, self.copies.add(b.weight), b.bias, name=f"{name}.lora_B.{index}", **terms
+            )
+        return addend
+
     def dense(self, x: Value, linear: Module, **options: Any) -> Value:
-        name = self.name(linear)
-        return self.linear(
-            x, linear.weight, linear.bias, precision=self.precision, name=name, **options
-        )
+        base, dtype = base_of(linear), options.pop("dtype", None)
+        is_adapted, name = bool(active(linear)), self.name(linear, "weight")
+        how = {"precision": self.precision, "dtype": None if is_adapted else dtype, "name": name}
+        y = self.linear(x, base.weight, base.bias, **how, **options)
+        options.pop("addend", None)
+        return self._low_rank(x, linear, y, dtype=dtype, **options) if is_adapted else y
 
     def rms(self, x: Value, norm: Module) -> Value:
         return self.norm(x, norm.weight, eps=norm.variance_epsilon, name=self.name(norm))
 
     def rotate(self, x: Value, size: int, norm: Module, name: str, **options: Any) -> Value:
         if norm is not None:
-            self.used.add(norm)
+            self.use(norm)
             options |= {"norm_weight": norm.weight, "eps": norm.variance_epsilon}
         return self.rope(x, self.turns, size, name=f"self_attn.{name}", **options)
 
@@ -118,17 +146,30 @@ class Decoder(Graph):
         self.attend(module, q, k, v, **options)
 
     def feed_forward(self, h: Value, mlp: Module, row_logits: Value | None = None) -> None:
-        self.used.add(mlp.up_proj)
-        up = {"up": mlp.up_proj.weight, "up_bias": mlp.up_proj.bias}
-        inner = self.dense(h, mlp.gate_proj, activation=_activation(mlp), **up)
+        if is_wrapper(mlp.gate_proj) or is_wrapper(mlp.up_proj):
+            gate, up = self.dense(h, mlp.gate_proj), self.dense(h, mlp.up_proj)
+            inner = self.activate(gate, up, _activation(mlp), name=self.name(mlp))
+        else:
+            self.use(mlp.up_proj)
+            ups = {"up": mlp.up_proj.weight, "up_bias": mlp.up_proj.bias}
+            inner = self.dense(h, mlp.gate_proj, activation=_activation(mlp), **ups)
         self.x = self.dense(inner, mlp.down_proj, row_logits=row_logits, addend=self.x)
+
+    def _adapter(self, experts: Module, parameter: str) -> Adapter | None:
+        found = active(experts, parameter)
+        if len(found) > 1:
+            raise ValueError("its experts have several active adapters")
+        return found[0].by_expert(self.copies) if found else None
 
     def routed(
         self, h: Value, router: Module, experts: Module, routing: dict[str, Any], **options: Any
     ) -> None:
-        _, weights, ids = self.router(
-            h, router.weight, router.top_k, name=self.name(router), **routing
-        )
+        routing |= {"logit_addend": self._low_rank(h, router, None)}
+        routing |= {"name": self.name(router, "weight")}
+        _, weights, ids = self.router(h, base_of(router).weight, base_of(router).top_k, **routing)
+        options["name"] = self.name(experts, *_MATRICES)
+        options["adapters"] = [self._adapter(experts, each) for each in _MATRICES]
+        experts = base_of(experts)
         gate_up, down = experts.gate_up_proj, experts.down_proj
         if experts.is_transposed:
             gate_up, down = gate_up.mT, down.mT
@@ -142,7 +183,7 @@ class Decoder(Graph):
             gate_up, options["up"] = halves
             if experts.has_bias and experts.is_concatenated:
                 raise ValueError(f"its {self.paths[experts]} has one bias for two weights")
-        options |= {"addend": self.x, "precision": self.precision, "name": self.name(experts)}
+        options |= {"addend": self.x, "precision": self.precision}
         self.x = self.experts(h, ids, weights, gate_up, down, **options)
 
     def finish(self, logit_scale: float = 1.0) -> Program:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megaweave.graph import Program
+from megaweave.models._adapters import active, base_of
 from megaweave.models._decoder import Decoder, Module
 
 
@@ -41,7 +42,7 @@ def _qwen_mlp(d: Decoder, layer: Module) -> None:
         return
     if hasattr(mlp, "shared_expert"):
         d.feed_forward(h, mlp.shared_expert, d.dense(h, mlp.shared_expert_gate))
-    d.routed(h, mlp.gate, mlp.experts, _softmax(mlp.gate.norm_topk_prob))
+    d.routed(h, mlp.gate, mlp.experts, _softmax(base_of(mlp.gate).norm_topk_prob))
 
 
 def qwen2_moe(d: Decoder) -> Program:
@@ -74,12 +75,12 @@ def olmoe(d: Decoder) -> Program:
 
 def gpt_oss(d: Decoder) -> Program:
     for layer in d.layers():
-        router, experts = layer.mlp.router, layer.mlp.experts
+        router, experts = base_of(layer.mlp.router), base_of(layer.mlp.experts)
         d.self_attention(layer, window=_window(d.config, layer), sinks=layer.self_attn.sinks)
         h = d.rms(d.x, layer.post_attention_layernorm)
         form = {"activation": "gpt_oss", "swiglu_alpha": experts.alpha}
         form["swiglu_limit"] = experts.limit
-        d.routed(h, router, experts, _softmax(logit_bias=router.bias), **form)
+        d.routed(h, layer.mlp.router, layer.mlp.experts, _softmax(logit_bias=router.bias), **form)
     return d.finish()
 
 
@@ -90,13 +91,14 @@ def _deepseek_mlp(d: Decoder, layer: Module) -> None:
         return
     if mlp.shared_experts.intermediate_size:
         d.feed_forward(h, mlp.shared_experts)
+    gate = base_of(mlp.gate)
     routing = {
         "scoring_func": "sigmoid",
-        "bias": mlp.gate.e_score_correction_bias,
-        "normalize": bool(mlp.gate.norm_topk_prob),
-        "routed_scaling_factor": mlp.gate.routed_scaling_factor,
-        "num_groups": mlp.gate.num_group,
-        "top_groups": mlp.gate.topk_group,
+        "bias": gate.e_score_correction_bias,
+        "normalize": bool(gate.norm_topk_prob),
+        "routed_scaling_factor": gate.routed_scaling_factor,
+        "num_groups": gate.num_group,
+        "top_groups": gate.topk_group,
     }
     d.routed(h, mlp.gate, mlp.experts, routing)
 
@@ -119,9 +121,10 @@ def deepseek_v3(d: Decoder) -> Program:
         q = d.rotate(q, m.qk_head_dim, None, "queries", first=m.qk_nope_head_dim, **form)
         k = d.dense(h, m.kv_a_proj_with_mqa)
         k = d.rotate(k, k.columns, m.kv_a_layernorm, "keys", first=m.kv_lora_rank, **form)
-        if m.kv_b_proj.bias is None:
-            d.used.add(m.kv_b_proj)
-        latent = {"latent_weight": m.kv_b_proj.weight, "precision": d.precision}
+        if active(m.kv_b_proj) or base_of(m.kv_b_proj).bias is not None:
+            raise ValueError("its latent weight, kv_b_proj, has an adapter or a bias")
+        d.use(m.kv_b_proj, ["weight"])
+        latent = {"latent_weight": base_of(m.kv_b_proj).weight, "precision": d.precision}
         d.attend(m, q, k, None, key_heads=1, **latent)
         _deepseek_mlp(d, layer)
     return d.finish()

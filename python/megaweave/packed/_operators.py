@@ -1,7 +1,8 @@
 """What PyTorch's operators do with a packed tensor. One that has no rule here gets its values."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ def _clone(packed: PackedTensor, memory_format: Any = None) -> Tensor | None:
 @_rule(aten._to_copy.default)
 def _to(packed: PackedTensor, dtype: Any = None, device: Any = None, **_: Any) -> Tensor | None:
     stays = (dtype or packed.dtype) in FLOATS and (device is None or device.type == "cpu")
-    return packed._like(dtype=dtype or packed.dtype) if stays else None
+    return packed._map(Tensor.detach)._like(dtype=dtype or packed.dtype) if stays else None
 
 
 @_rule(aten._has_compatible_shallow_copy_type.default)
@@ -72,7 +73,8 @@ def _along_experts(operator: Any) -> None:
     def _(packed: PackedTensor, axis: int = 0, *others: Any) -> Tensor | None:
         if axis % packed.dim() >= packed.dim() - 2:
             return None
-        return packed._map(lambda each: operator(each, axis, *others))
+        parts = [piece.map(lambda t: operator(t, axis, *others)) for piece in packed._pieces]
+        return packed._like([dataclasses.replace(each, is_part=True) for each in parts])
 
 
 _along_experts(aten.select.int)
@@ -94,6 +96,8 @@ def _form(packed: PackedTensor) -> Any:
 def _copy(target: Tensor, source: Tensor, *_: Any) -> Tensor | None:
     """Loading a state. The old blocks may be a file's, so they are replaced and not written to."""
     if not (isinstance(target, PackedTensor) and isinstance(source, PackedTensor)):
+        return None
+    if target._pieces[0].is_part:
         return None
     if _form(target) != _form(source):
         raise ValueError(f"{source!r} cannot be copied into {target!r}")
@@ -157,8 +161,13 @@ class _View(Tensor):
     def tolist(self) -> Any:
         return self._decoded.tolist()
 
-    def data_ptr(self) -> int:
+    def _refuse_memory(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("this is a view of a packed tensor, which has no floats: clone it first")
+
+    data_ptr = numpy = share_memory_ = __dlpack__ = storage = _refuse_memory
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._decoded.clone()
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

@@ -78,6 +78,7 @@ class Piece:
     blocks: Tensor  # uint8 [..., N, bytes of a row]
     scales: Tensor | None = None
     block: tuple[int, int] = (0, 0)  # The outputs and inputs that share one of `scales`.
+    is_part: bool = False  # It is a view of some of another's matrices.
 
     @staticmethod
     def checked(name: str, blocks: Tensor, scales: Tensor | None, block: Any) -> Piece:

@@ -76,7 +76,7 @@ def _localise(func: Any, tensors: Any, share: Share) -> Any:
             if tensor.dim() < axes or len(tensor) == 1:
                 return tensor
             if learns and tensor.requires_grad:
-                _refuse(func, share, " with a whole tensor that learns, as adapters do,")
+                _refuse(func, share, " with a whole tensor that learns")
         return own_part(tensor, share, f"an operand of {func.overloadpacket}")
 
     return tree_map_only(Tensor, part, tensors)

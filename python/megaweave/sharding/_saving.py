@@ -9,27 +9,20 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from megaweave._stand_ins import Method, stands_in_for
 from megaweave.sharding._optimizers import sharded_state
 from megaweave.sharding._share import Share
 from megaweave.sharding._tensor import ExpertShard, is_packed
 
 # A dictionary, and the key under which it has a shard.
 Place = tuple[MutableMapping[str, Any], str]
-Method = Callable[..., Any]
-
-# By module: a class, its method, and what stands in for that.
-_pending: dict[str, list[tuple[str, str, Method]]] = {}
 
 
 def _in_dictionary(state: MutableMapping[str, Any]) -> list[Place]:
@@ -41,10 +34,12 @@ def _in_model(model: nn.Module) -> list[Place]:
 
 
 def _in_saved_model(model: nn.Module) -> list[Place]:
-    """An adapter is saved without the frozen weights."""
+    """An adapter is saved without the frozen experts. Its own factors are each a `weight`."""
     places = _in_model(model)
     if hasattr(model, "peft_config"):
-        return [(owner, key) for owner, key in places if owner[key].requires_grad]
+        return [
+            (owner, key) for owner, key in places if key == "weight" or owner[key].requires_grad
+        ]
     return places
 
 
@@ -97,15 +92,7 @@ def _gathered(
             raise OSError(f"rank {rank} failed in {purpose}: {failure}")
 
 
-def _stands_in_for(module: str, kind: str, name: str) -> Callable[[Method], Method]:
-    def register(function: Method) -> Method:
-        _pending.setdefault(module, []).append((kind, name, function))
-        return function
-
-    return register
-
-
-@_stands_in_for("transformers.modeling_utils", "PreTrainedModel", "save_pretrained")
+@stands_in_for("transformers.modeling_utils", "PreTrainedModel", "save_pretrained")
 def _save_pretrained(stock: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     for name, parameter in () if hasattr(model, "peft_config") else model.named_parameters():
         if is_packed(parameter):
@@ -141,11 +128,14 @@ def _save_pretrained(stock: Method, model: nn.Module, *args: Any, **kwargs: Any)
         return stock(*call.args, **call.kwargs)
 
 
-@_stands_in_for("peft.peft_model", "PeftModel", "save_pretrained")
+@stands_in_for("peft.peft_model", "PeftModel", "save_pretrained")
 def _save_adapter(stock: Method, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Its `modules_to_save` may be experts."""
+    """Its `modules_to_save` may be experts. A packed embedding has not changed, and stays out."""
+    call = inspect.signature(stock).bind(model, *args, **kwargs)
+    if any(is_packed(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)):
+        call.arguments.setdefault("save_embedding_layers", False)
     with _gathered(_in_saved_model(model), True, "save_pretrained"):
-        return stock(model, *args, **kwargs)
+        return stock(*call.args, **call.kwargs)
 
 
 def _check_whole(state: dict[str, Any], model: nn.Module) -> None:
@@ -164,7 +154,7 @@ def _runs_on_megaweave(model: nn.Module) -> bool:
     )
 
 
-@_stands_in_for("transformers.trainer", "Trainer", "save_model")
+@stands_in_for("transformers.trainer", "Trainer", "save_model")
 def _save_model(
     stock: Method, trainer: Any, output_dir: str | None = None, _internal_call: bool = False
 ) -> Any:
@@ -181,7 +171,7 @@ def _save_model(
         return stock(trainer, output_dir, _internal_call)
 
 
-@_stands_in_for("transformers.trainer", "Trainer", "_issue_warnings_after_load")
+@stands_in_for("transformers.trainer", "Trainer", "_issue_warnings_after_load")
 def _check_resume(stock: Method, trainer: Any, result: Any) -> Any:
     if result.missing_keys and result.unexpected_keys and _runs_on_megaweave(trainer.model):
         raise ValueError(
@@ -192,7 +182,7 @@ def _check_resume(stock: Method, trainer: Any, result: Any) -> Any:
     return stock(trainer, result)
 
 
-@_stands_in_for("transformers.trainer", "Trainer", "_save_optimizer_and_scheduler")
+@stands_in_for("transformers.trainer", "Trainer", "_save_optimizer_and_scheduler")
 def _save_optimizer(stock: Method, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     places = _in_optimizers([trainer.optimizer])
     with _gathered(places, trainer.args.should_save, "saving Trainer's optimizer"):
@@ -205,7 +195,7 @@ def _writes(accelerator: Any) -> bool:
     return bool(accelerator.is_main_process)
 
 
-@_stands_in_for("accelerate.accelerator", "Accelerator", "save_state")
+@stands_in_for("accelerate.accelerator", "Accelerator", "save_state")
 def _save_state(stock: Method, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     places = [place for model in accelerator._models for place in _in_model(model)]
     places += _in_optimizers(accelerator._optimizers)
@@ -213,39 +203,14 @@ def _save_state(stock: Method, accelerator: Any, *args: Any, **kwargs: Any) -> A
         return stock(accelerator, *args, **kwargs)
 
 
-@_stands_in_for("accelerate.accelerator", "Accelerator", "save_model")
+@stands_in_for("accelerate.accelerator", "Accelerator", "save_model")
 def _save_weights(stock: Method, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     places, writes = _in_model(model), _writes(accelerator)
     with _gathered(places, writes, "Accelerator.save_model"):
         return stock(accelerator, model, *args, **kwargs) if writes or not places else None
 
 
-@_stands_in_for("accelerate.accelerator", "Accelerator", "get_state_dict")
+@stands_in_for("accelerate.accelerator", "Accelerator", "get_state_dict")
 def _get_state_dict(stock: Method, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     with _gathered(_in_model(model), True, "Accelerator.get_state_dict"):
         return stock(accelerator, model, *args, **kwargs)
-
-
-def _wrap(stock: Method, function: Method) -> Method:
-    @functools.wraps(stock)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return function(stock, *args, **kwargs)
-
-    return method
-
-
-def _wrap_imported(*_: object) -> None:
-    """Importing them all would take seconds. So this looks again whenever a module is put into
-    another, DistributedDataParallel among them, and at each step of an optimizer."""
-    if torch.compiler.is_compiling():
-        return
-    for module in [each for each in _pending if each in sys.modules]:
-        classes = vars(sys.modules[module])
-        if all(kind in classes for kind, _, _ in _pending[module]):
-            for kind, name, function in _pending.pop(module):
-                setattr(classes[kind], name, _wrap(getattr(classes[kind], name), function))
-
-
-_wrap_imported()
-register_module_module_registration_hook(_wrap_imported)
-register_optimizer_step_pre_hook(_wrap_imported)

@@ -121,6 +121,8 @@ static void multiply(const mw_product *product, const void *packed, void *scratc
             fetch_spread(&p->ahead, bytes - early, all.count);
             for (int64_t group = 0, row = 0; group < all.count; group++) {
                 const int64_t rows = group_rows(all, group);
+                if (rows < 1 || rows > STRIP_ROWS)
+                    __builtin_unreachable();
                 tiles[rows - 1]((const uint32_t *)packed + (k * product->rows + row * CHUNK) / 2,
                                 p);
                 add_sums(product, p->sums, row, rows, column, product->columns, k == 0);

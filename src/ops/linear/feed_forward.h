@@ -12,6 +12,10 @@ typedef enum mw_ffn_part {
     FFN_DOWN_BIAS,
     FFN_UP, /* If there is one, FFN_GATE_UP has the gate outputs alone. */
     FFN_UP_BIAS,
+    FFN_GATE_UP_A, /* An adapter's factors. The first one's B has the gate and up outputs. */
+    FFN_GATE_UP_B,
+    FFN_DOWN_A,
+    FFN_DOWN_B,
     FFN_PARTS
 } mw_ffn_part;
 
@@ -22,6 +26,7 @@ typedef struct mw_ffn {
     bool interleaved, background;
     mw_precision precision;
     int64_t first_expert;
+    float adapter_scales[2]; /* Forward only. 0: 1. */
     mw_source x, dy;
     mw_tensor weights[FFN_PARTS], gradients[FFN_PARTS];
 
@@ -44,6 +49,25 @@ mw_status mw_ffn_add_forward(mw_graph *graph, const mw_ffn *ffn);
 /* The stages up to `result`, and then those that nothing waits for. */
 mw_status mw_ffn_add_backward(mw_graph *graph, const mw_ffn *ffn);
 mw_status mw_ffn_add_late_gradients(mw_graph *graph, const mw_ffn *ffn);
+
+/* For a product of the network whose rows are those of the two sources. */
+mw_linear_options mw_ffn_options(const mw_ffn *ffn, mw_source first, mw_source second);
+
+/* low_rank.c: the adapter whose first factor is part `a`. Without one, these add nothing. */
+
+/* Writes (in A^T) B^T to `out`, which is new if it is 0. `low` receives in A^T. */
+mw_status mw_ffn_add_adapter(mw_graph *graph, const mw_ffn *ffn, mw_ffn_part a, mw_source in,
+                             mw_tensor *low, mw_tensor *out);
+
+/* Adds (dy B) A to `dx`, if `when` holds. `low_gradient` receives dy B. */
+mw_status mw_ffn_add_adapter_backward(mw_graph *graph, const mw_ffn *ffn, mw_ffn_part a,
+                                      mw_source dy, mw_tensor dx, mw_condition when,
+                                      mw_tensor *low_gradient);
+
+/* The factors' gradients. `low` is computed if it is 0. */
+mw_status mw_ffn_add_adapter_gradients(mw_graph *graph, const mw_ffn *ffn, mw_ffn_part a,
+                                       mw_source in, mw_source dy, mw_tensor low,
+                                       mw_tensor low_gradient);
 
 /* activation_gradient.c. `has_gradient`: whether `hidden` has been written. */
 void mw_ffn_add_activation_gradient(mw_graph *graph, const mw_ffn *ffn, mw_linear_common common,

@@ -27,7 +27,7 @@ static mw_status read_activation(mw_graph *graph, const mw_linear_spec *spec,
     MW_TRY(mw_activation_read(&p->activation));
     p->shape.halves = p->activation.kind == MW_RELU2 ? 1 : 2;
     p->interleaved = spec->interleaved && p->shape.halves == 2 && !spec->up_weight;
-    p->has_joined_bias = spec->interleaved && spec->up_weight && spec->bias;
+    p->joins_terms = spec->interleaved && spec->up_weight;
     if (!spec->up_weight) {
         if (p->shape.columns % p->shape.halves || spec->up_bias)
             return mw_fail(MW_ERROR_ARGUMENT,
@@ -60,6 +60,8 @@ static mw_status check_rows(mw_graph *graph, mw_linear_spec *spec, const mw_line
                               options->is_slice && spec->out ? 0 : columns, &spec->out));
     MW_TRY(mw_node_rows(graph, "pre_activation", spec->pre_activation, in, MW_FLOAT32,
                         columns * p->shape.halves));
+    MW_TRY(mw_node_rows(graph, "the adapter's output", options->update, in, MW_FLOAT32,
+                        columns * p->shape.halves));
     MW_TRY(mw_node_rows(graph, "row_logits", spec->row_logits, in, MW_FLOAT32, 1));
     return mw_node_rows(graph, "addend", spec->addend, in, MW_ANY_DTYPE,
                         options->is_slice ? 0 : columns);
@@ -88,7 +90,8 @@ static mw_status add_stage(mw_graph *graph, const mw_linear_spec *spec,
         [PRODUCT_UP_BIAS] = {spec->up_bias, MW_READ, span},
         [PRODUCT_ADDEND] = by_tiles(spec->addend, accumulates ? MW_UPDATE : MW_READ),
         [PRODUCT_LOGITS] = mw_by_rows(spec->row_logits, MW_READ),
-        [PRODUCT_QUANTIZED] = mw_whole(p->common.quantized)};
+        [PRODUCT_QUANTIZED] = mw_whole(p->common.quantized),
+        [PRODUCT_UPDATE] = mw_by_rows(p->update, MW_READ)};
     MW_TRY(mw_source_declare(graph, p->common.sources[0], p->shape.k_size, options->is_slice,
                              MW_AXIS_ROWS, accesses + PRODUCT_IN));
     MW_TRY(mw_node_operand(graph, "in", accesses[PRODUCT_IN].tensor, 0, 0, &in));
@@ -144,6 +147,7 @@ mw_status mw_linear_add(mw_graph *graph, mw_linear_spec *spec, mw_linear_options
     p.pre_activation = spec->pre_activation;
     p.weight = spec->weight;
     p.up_weight = spec->up_weight;
+    p.update = options.update;
     p.addend = spec->addend;
     p.row_logits = spec->row_logits;
     mw_tensor_spec in;

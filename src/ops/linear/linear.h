@@ -38,7 +38,8 @@ typedef struct mw_linear_options {
     bool rounds_once; /* If the precision names 8 bits, a stage rounds the input. */
     int64_t max_columns;
     int64_t first_expert;
-    mw_tensor after; /* The stage waits until this has been written. */
+    mw_tensor update; /* float32: added before the activation, as a bias for each row would be. */
+    mw_tensor after;  /* The stage waits until this has been written. */
 } mw_linear_options;
 
 /* product.c. `spec->in` is ignored: the input is the first source. Fills in `spec->out`. */

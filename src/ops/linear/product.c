@@ -13,7 +13,7 @@ enum {
 };
 
 typedef struct operands {
-    mw_view out, addend, logits;
+    mw_view out, addend, logits, update;
 } operands;
 
 int64_t mw_product_scratch(const mw_kernels *kernels, const mw_product_shape *shape,
@@ -33,7 +33,7 @@ static mw_status multiply(const mw_task *task, mw_gemm_tile *gemm, int access, m
 {
     const mw_product_params *p = task->params;
     mw_weight weight = mw_task_weight(task, access);
-    mw_weight bias = p->has_joined_bias ? (mw_weight){0} : mw_task_weight(task, access + 1);
+    mw_weight bias = p->joins_terms ? (mw_weight){0} : mw_task_weight(task, access + 1);
     if (!weight.data)
         return mw_fail(MW_ERROR_ARGUMENT, "a matrix product lacks its weight");
     return mw_gemm_multiply(gemm, &weight, bias.data ? &bias : NULL, out);
@@ -58,18 +58,47 @@ static mw_status multiply_all(const mw_task *task, mw_gemm_tile *gemm, mw_gated 
                     (mw_gemm_output){sums.up, stride, first, count});
 }
 
-/* `spare` has room for one row, here and below. */
-static void add_joined_bias(const mw_task *task, const mw_kernels *kernels, mw_gated sums,
-                            int64_t stride, float *spare)
+typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
+
+static void add_floats(float *sums, const float *terms, int64_t count)
 {
-    const mw_weight bias = mw_task_weight(task, PRODUCT_BIAS);
-    kernels->convert(mw_weight_at(&bias, 0, 0, 2 * task->piece.column).data, bias.dtype,
-                     2 * sums.count, spare, MW_FLOAT32);
-    for (int64_t row = 0; row < task->piece.rows; row++) {
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4)
+        *(four *)(sums + i) += *(const four *)(terms + i);
+    for (; i < count; i++)
+        sums[i] += terms[i];
+}
+
+/* `terms` is the tile's first, in a row that has all the weight's outputs. */
+static void add_terms(const mw_product_params *p, mw_gated sums, int64_t offset, const float *terms)
+{
+    if (p->joins_terms && sums.gate) {
         for (int64_t i = 0; i < sums.count; i++) {
-            sums.gate[row * stride + i] += spare[2 * i];
-            sums.up[row * stride + i] += spare[2 * i + 1];
+            sums.gate[offset + i] += terms[2 * i];
+            sums.up[offset + i] += terms[2 * i + 1];
         }
+        return;
+    }
+    add_floats((sums.gate ? sums.gate : sums.up) + offset, terms, sums.step * sums.count);
+    if (sums.gate && sums.step == 1)
+        add_floats(sums.up + offset, terms + p->shape.columns, sums.count);
+}
+
+/* What the GEMM has not added. `spare` has room for one row, here and below. */
+static void add_late_terms(const mw_task *task, const mw_kernels *kernels, const operands *o,
+                           mw_gated sums, int64_t stride, float *spare)
+{
+    const mw_product_params *p = task->params;
+    const mw_weight bias = p->joins_terms ? mw_task_weight(task, PRODUCT_BIAS) : (mw_weight){0};
+    const int64_t first = task->piece.column * (p->joins_terms ? 2 : sums.step);
+    if (bias.data)
+        kernels->convert(mw_weight_at(&bias, 0, 0, first).data, bias.dtype, 2 * sums.count, spare,
+                         MW_FLOAT32);
+    for (int64_t row = 0; row < task->piece.rows; row++) {
+        if (bias.data)
+            add_terms(p, sums, row * stride, spare);
+        if (o->update.data)
+            add_terms(p, sums, row * stride, (const float *)mw_view_row(&o->update, row) + first);
     }
 }
 
@@ -130,6 +159,7 @@ static mw_status run(const mw_task *task)
     MW_TRY(mw_node_piece(task, PRODUCT_GATES, p->pre_activation, rows, &kept));
     MW_TRY(mw_node_piece(task, PRODUCT_ADDEND, p->addend, rows, &o.addend));
     MW_TRY(mw_node_piece(task, PRODUCT_LOGITS, p->row_logits, rows, &o.logits));
+    MW_TRY(mw_node_piece(task, PRODUCT_UPDATE, p->update, rows, &o.update));
 
     /* They follow the packed rows closely, so that a usual tile touches one huge page. */
     float *spare = (float *)((char *)task->scratch + mw_gemm_room(gemm.kernels, rows, gemm.k_size));
@@ -149,8 +179,8 @@ static mw_status run(const mw_task *task)
         sums = (mw_gated){first, first + (direct ? p->shape.columns : count), 1, count};
 
     MW_TRY(multiply_all(task, &gemm, sums, stride));
-    if (p->has_joined_bias && sums.gate)
-        add_joined_bias(task, gemm.kernels, sums, stride, spare);
+    if (p->joins_terms || p->update)
+        add_late_terms(task, gemm.kernels, &o, sums, stride, spare);
     if (o.out.data)
         finish_rows(task, gemm.kernels, &o, sums, stride, spare);
     return MW_OK;

@@ -17,6 +17,7 @@ enum {
     PRODUCT_ADDEND,
     PRODUCT_LOGITS,
     PRODUCT_QUANTIZED,
+    PRODUCT_UPDATE,
     PRODUCT_ACCESSES
 };
 
@@ -26,9 +27,10 @@ typedef struct mw_product_params {
     mw_activation activation;
     float scale;
     mw_precision precision;
-    mw_tensor out, pre_activation, weight, up_weight, addend, row_logits;
+    mw_tensor out, pre_activation, weight, up_weight, addend, row_logits, update;
     bool is_activated, interleaved, transposed;
-    bool has_joined_bias; /* It is interleaved, while gate and up have a weight each. */
+    bool joins_terms; /* Gate and up have a weight each, but their bias and update are interleaved.
+                       */
 } mw_product_params;
 
 extern const mw_task_type mw_product_task;

@@ -12,15 +12,17 @@ enum {
     WAVE_BYTES = 360 << 20,
     /* With fewer rows an expert, products lose speed. */
     WAVE_EXPERT_ROWS = 128,
-    TERMS_BYTES = MOE_LAYER_TERMS_BYTES + 200
+    TERMS_BYTES = MOE_LAYER_TERMS_BYTES + 240
 };
 
-static const char *const part_names[] = {"gate_up",   "down", "gate_up_bias",
-                                         "down_bias", "up",   "up_bias"};
+static const char *const part_names[] = {"gate_up", "down",    "gate_up_bias", "down_bias",
+                                         "up",      "up_bias", "gate_up_a",    "gate_up_b",
+                                         "down_a",  "down_b"};
 
 static int64_t default_wave(const mw_moe_shape *shape, int64_t other_bytes)
 {
     int64_t floats = shape->top_k * (shape->hidden + shape->intermediate);
+    floats += shape->adapter_ranks[0] ? shape->top_k * shape->pre : 0;
     /* What is received, and the slack of the marks. */
     if (shape->ranks > 1)
         floats += floats / 4 + (shape->top_k + mw_min(shape->top_k, shape->ranks)) * shape->hidden;
@@ -34,8 +36,10 @@ mw_status mw_moe_begin_pass(const mw_moe_options *options, mw_variant variant, i
     mw_moe_layer *layer = &pass->layer;
     MW_TRY(mw_moe_read_shape(options, variant.rank, variant.ranks, &layer->shape));
     MW_TRY(mw_check_count("wave_tokens", options->wave_tokens));
-    if (variant.is_on_gpu && options->separate_up)
-        return mw_fail(MW_ERROR_UNSUPPORTED, "the CUDA back end takes no separate up weight");
+    if (variant.is_on_gpu &&
+        (options->separate_up || options->adapter_ranks[0] || options->adapter_ranks[1]))
+        return mw_fail(MW_ERROR_UNSUPPORTED,
+                       "the CUDA back end takes no separate up weight, and no adapters");
     layer->is_backward = variant.is_backward;
     layer->is_on_gpu = variant.is_on_gpu;
     layer->has_header = true;
@@ -45,23 +49,34 @@ mw_status mw_moe_begin_pass(const mw_moe_options *options, mw_variant variant, i
     return MW_OK;
 }
 
-static int count_parts(const mw_moe_shape *shape)
+static bool has_part(const mw_moe_shape *shape, int part)
 {
-    return shape->separate_up ? FFN_PARTS : FFN_UP;
+    if (part >= FFN_GATE_UP_A)
+        return shape->adapter_ranks[part >= FFN_DOWN_A];
+    return part < FFN_UP || shape->separate_up;
 }
 
 static bool is_bias(int part)
 {
-    return part >= FFN_GATE_UP_BIAS && part != FFN_UP;
+    return part == FFN_GATE_UP_BIAS || part == FFN_DOWN_BIAS || part == FFN_UP_BIAS;
 }
 
 static mw_weight_shape shape_of(const mw_moe_shape *shape, int part)
 {
     const int64_t first = shape->separate_up ? shape->intermediate : shape->pre;
-    const int64_t outputs[] = {first, shape->hidden, 1, 1, first, 1};
-    const int64_t inputs[] = {shape->hidden, shape->intermediate, first,
-                              shape->hidden, shape->hidden,       first};
-    return (mw_weight_shape){shape->local_experts, outputs[part], inputs[part]};
+    const int64_t hidden = shape->hidden;
+    const int32_t *ranks = shape->adapter_ranks;
+    const int64_t sizes[FFN_PARTS][2] = {{first, hidden},
+                                         {hidden, shape->intermediate},
+                                         {1, first},
+                                         {1, hidden},
+                                         {first, hidden},
+                                         {1, first},
+                                         {ranks[0], hidden},
+                                         {shape->pre, ranks[0]},
+                                         {ranks[1], shape->intermediate},
+                                         {hidden, ranks[1]}};
+    return (mw_weight_shape){shape->local_experts, sizes[part][0], sizes[part][1]};
 }
 
 static void add(mw_graph *graph, mw_moe_layer *layer, int port, const char *name,
@@ -74,11 +89,15 @@ static void add(mw_graph *graph, mw_moe_layer *layer, int port, const char *name
 static void add_parts(mw_graph *graph, mw_moe_layer *layer, mw_role role)
 {
     static const char *const names[][FFN_PARTS] = {
-        {"gate_up", "down", "gate_up bias", "down bias", "up", "up bias"},
+        {"gate_up", "down", "gate_up bias", "down bias", "up", "up bias", "gate_up A", "gate_up B",
+         "down A", "down B"},
         {"gate_up gradient", "down gradient", "gate_up bias gradient", "down bias gradient",
-         "up gradient", "up bias gradient"}};
+         "up gradient", "up bias gradient", "gate_up A gradient", "gate_up B gradient",
+         "down A gradient", "down B gradient"}};
     bool is_gradient = role == MW_ROLE_GRADIENT;
-    for (int part = 0; part < count_parts(&layer->shape); part++) {
+    for (int part = 0; part < FFN_PARTS; part++) {
+        if (!has_part(&layer->shape, part))
+            continue;
         mw_weight_shape shape = shape_of(&layer->shape, part);
         mw_tensor_spec spec = mw_matrix(role, shape.outputs, shape.inputs);
         spec.experts = layer->shape.experts;
@@ -134,6 +153,10 @@ static mw_status bind_part(const mw_moe_layer *layer, int port, mw_weight weight
     bool is_gradient = port >= MOE_W1_GRADIENT;
     int part = port - (is_gradient ? MOE_W1_GRADIENT : MOE_W1);
     mw_strides given = weight.strides;
+    if (!has_part(&layer->shape, part))
+        return weight.data ? mw_fail(MW_ERROR_ARGUMENT, "needs a layer with %s",
+                                     part < FFN_GATE_UP_A ? "`separate_up`" : "an adapter's rank")
+                           : MW_OK;
     if (!weight.data && !is_gradient && is_bias(part))
         return MW_OK;
     if (!weight.data && layer->shape.local_experts)
@@ -145,7 +168,7 @@ static mw_status bind_part(const mw_moe_layer *layer, int port, mw_weight weight
                        given.expert, given.output);
     if (is_bias(part))
         weight.strides = (mw_strides){given.expert, 0, given.output};
-    else if (call->inputs.layout)
+    else if (call->inputs.layout && part < FFN_GATE_UP_A)
         weight.layout = call->inputs.layout;
     if (layer->is_on_gpu && mw_dtype_is_packed(weight.dtype))
         return mw_fail(MW_ERROR_ARGUMENT, "is %s, and the CUDA back end reads no packed weights",
@@ -162,16 +185,16 @@ static mw_status bind_part(const mw_moe_layer *layer, int port, mw_weight weight
 mw_status mw_moe_bind_weights(const mw_moe_layer *layer, mw_moe_call *call)
 {
     const mw_moe_inputs *inputs = &call->inputs;
-    const mw_weight *parts[] = {&inputs->gate_up,   &inputs->down, &inputs->gate_up_bias,
-                                &inputs->down_bias, &inputs->up,   &inputs->up_bias};
-    if (!layer->shape.separate_up && (inputs->up.data || inputs->up_bias.data))
-        return mw_fail(MW_ERROR_ARGUMENT, "`up` and `up_bias` need a layer with `separate_up`");
+    const mw_weight *parts[] = {&inputs->gate_up,   &inputs->down,      &inputs->gate_up_bias,
+                                &inputs->down_bias, &inputs->up,        &inputs->up_bias,
+                                &inputs->gate_up_a, &inputs->gate_up_b, &inputs->down_a,
+                                &inputs->down_b};
     if ((unsigned)inputs->layout > MW_LAYOUT_IN_OUT)
         return mw_fail(MW_ERROR_ARGUMENT, "layout %d is unknown", (int)inputs->layout);
     if (layer->is_on_gpu)
         call->settings = (mw_moe_settings){0};
     mw_bind_view(&call->binder, layer->tensors[MOE_SETTINGS], (mw_view){&call->settings, MW_BYTE});
-    for (int part = 0; part < count_parts(&layer->shape); part++)
+    for (int part = 0; part < FFN_PARTS; part++)
         if (bind_part(layer, MOE_W1 + part, *parts[part], false, call) != MW_OK)
             return mw_fail(MW_ERROR_ARGUMENT, "%s %s", part_names[part], mw_last_error());
     if (!layer->is_backward && !inputs->recompute)
@@ -198,16 +221,23 @@ mw_status mw_moe_bind_saved(const mw_operator *passes, const mw_saved *saved, mw
 mw_status mw_moe_bind_gradients(const mw_moe_layer *layer, const mw_moe_gradients *gradients,
                                 mw_moe_call *call)
 {
-    const mw_moe_gradient *parts[] = {&gradients->gate_up,      &gradients->down,
-                                      &gradients->gate_up_bias, &gradients->down_bias,
-                                      &gradients->up,           &gradients->up_bias};
+    const mw_moe_gradient *parts[] = {
+        &gradients->gate_up, &gradients->down,    &gradients->gate_up_bias, &gradients->down_bias,
+        &gradients->up,      &gradients->up_bias, &gradients->gate_up_a,    &gradients->gate_up_b,
+        &gradients->down_a,  &gradients->down_b};
     const mw_layout layouts[FFN_PARTS] = {
-        call->inputs.gate_up.layout, call->inputs.down.layout, [FFN_UP] = call->inputs.up.layout};
-    if (gradients->wanted >= (unsigned)MW_MOE_WANT_GATE_UP << count_parts(&layer->shape))
+        call->inputs.gate_up.layout,       call->inputs.down.layout,
+        [FFN_UP] = call->inputs.up.layout, [FFN_GATE_UP_A] = call->inputs.gate_up_a.layout,
+        call->inputs.gate_up_b.layout,     call->inputs.down_a.layout,
+        call->inputs.down_b.layout};
+    unsigned known = MW_MOE_WANT_X | MW_MOE_WANT_ROUTING_WEIGHTS;
+    for (int part = 0; part < FFN_PARTS; part++)
+        known |= has_part(&layer->shape, part) ? (unsigned)MW_MOE_WANT_GATE_UP << part : 0;
+    if (gradients->wanted & ~known)
         return mw_fail(MW_ERROR_ARGUMENT, "wanted is %u, which has unknown bits",
                        gradients->wanted);
     call->wanted = gradients->wanted;
-    for (int part = 0; part < count_parts(&layer->shape); part++) {
+    for (int part = 0; part < FFN_PARTS; part++) {
         mw_weight place = {parts[part]->data, parts[part]->dtype, parts[part]->strides,
                            layouts[part]};
         if (call->wanted & (unsigned)MW_MOE_WANT_GATE_UP << part &&
@@ -236,13 +266,12 @@ mw_status mw_moe_check_later_ids(const mw_moe_pass *pass, const mw_moe_inputs *i
 
 static void write_backward_terms(char *end, const mw_moe_call *call)
 {
-    static const char *const names[] = {" x",    " routing_weights", " gate_up",
-                                        " down", " gate_up_bias",    " down_bias",
-                                        " up",   " up_bias"};
     end = stpcpy(end, "\nwanted gradients (");
-    for (size_t bit = 0; bit < sizeof names / sizeof *names; bit++)
-        if (call->wanted >> bit & 1)
-            end = stpcpy(end, names[bit]);
+    end = stpcpy(end, call->wanted & MW_MOE_WANT_X ? " x" : "");
+    end = stpcpy(end, call->wanted & MW_MOE_WANT_ROUTING_WEIGHTS ? " routing_weights" : "");
+    for (int part = 0; part < FFN_PARTS; part++)
+        if (call->wanted & (unsigned)MW_MOE_WANT_GATE_UP << part)
+            end = stpcpy(stpcpy(end, " "), part_names[part]);
     end = stpcpy(end, " )\n");
     if (call->saved)
         snprintf(end, 64, "the values saved by forward pass %" PRId64,

@@ -28,7 +28,9 @@ typedef enum mw_moe_port {
     MOE_B2,
     MOE_UP,
     MOE_UP_BIAS,
-    MOE_SUM, /* y, or the gradient of x. */
+    MOE_A1,
+    MOE_LAST_PART = MOE_A1 + 3, /* The adapters' four factors. */
+    MOE_SUM,                    /* y, or the gradient of x. */
     MOE_DY,
     MOE_ROUTING_GRADIENT,
     MOE_W1_GRADIENT,
@@ -37,6 +39,8 @@ typedef enum mw_moe_port {
     MOE_B2_GRADIENT,
     MOE_UP_GRADIENT,
     MOE_UP_BIAS_GRADIENT,
+    MOE_A1_GRADIENT,
+    MOE_LAST_GRADIENT = MOE_A1_GRADIENT + 3,
     MOE_SAVED, /* For each row, (g, u). */
 
     /* At home. */
@@ -89,6 +93,8 @@ typedef struct mw_moe_shape {
     int64_t first_expert, local_experts;
     mw_activation activation; /* With its defaults filled in. */
     int32_t interleaved, separate_up;
+    int32_t adapter_ranks[2];
+    float adapter_scales[2];
     mw_precision precision;
     int32_t rank, ranks;
 } mw_moe_shape;
@@ -202,8 +208,10 @@ MW_SHARED bool mw_moe_passes_activation(const mw_task *task)
 /* Whether this rank's experts read x in this launch. */
 MW_SHARED bool mw_moe_needs_x(const mw_task *task)
 {
-    return !mw_moe_layer_of(task)->is_backward || mw_moe_has(task, MOE_W1_GRADIENT) ||
-           mw_moe_has(task, MOE_UP_GRADIENT) ||
+    const mw_moe_layer *layer = mw_moe_layer_of(task);
+    return !layer->is_backward || layer->shape.adapter_ranks[0] ||
+           (layer->shape.adapter_ranks[1] && !mw_moe_data(task, MOE_SAVED)) ||
+           mw_moe_has(task, MOE_W1_GRADIENT) || mw_moe_has(task, MOE_UP_GRADIENT) ||
            (!mw_moe_data(task, MOE_SAVED) &&
             (mw_moe_passes_activation(task) || mw_moe_has(task, MOE_W2_GRADIENT)));
 }

@@ -16,7 +16,7 @@ typedef mw_moe_stage stage;
 
 static bool is_cut_by_expert(mw_moe_port port)
 {
-    return (port >= MOE_W1 && port <= MOE_UP_BIAS) ||
+    return (port >= MOE_W1 && port <= MOE_LAST_PART) ||
            (port >= MOE_W1_GRADIENT && port <= MOE_SAVED) || port == MOE_X_IN ||
            port == MOE_DY_IN || port >= MOE_X_ROWS;
 }
@@ -128,22 +128,24 @@ void mw_moe_add_routing(mw_graph *graph, mw_moe_layer *layer, mw_stage *senders)
 static mw_ffn ffn_of(const mw_moe_layer *layer)
 {
     const mw_tensor *t = layer->tensors;
-    mw_ffn ffn = {.hidden_size = layer->shape.hidden,
-                  .intermediate_size = layer->shape.intermediate,
-                  .activation = layer->shape.activation,
-                  .interleaved = layer->shape.interleaved,
-                  .precision = layer->shape.precision,
-                  .first_expert = layer->shape.first_expert,
-                  .x = {t[MOE_X], t[MOE_X_ROWS], t[MOE_X_IN]},
-                  .dy = {t[MOE_DY], t[MOE_DY_ROWS], t[MOE_DY_IN]},
-                  .wants_x = t[MOE_SUM],
-                  .wants_scores = t[MOE_ROUTING_GRADIENT],
-                  .saved = t[MOE_SAVED],
-                  .hidden = t[MOE_HIDDEN],
-                  .pre_gradient = t[MOE_PRE_GRADIENT],
-                  .result = t[MOE_RESULTS],
-                  .row_weights = t[MOE_ROW_WEIGHTS],
-                  .scores = t[MOE_SCORES]};
+    mw_ffn ffn = {
+        .hidden_size = layer->shape.hidden,
+        .intermediate_size = layer->shape.intermediate,
+        .activation = layer->shape.activation,
+        .interleaved = layer->shape.interleaved,
+        .precision = layer->shape.precision,
+        .first_expert = layer->shape.first_expert,
+        .adapter_scales = {layer->shape.adapter_scales[0], layer->shape.adapter_scales[1]},
+        .x = {t[MOE_X], t[MOE_X_ROWS], t[MOE_X_IN]},
+        .dy = {t[MOE_DY], t[MOE_DY_ROWS], t[MOE_DY_IN]},
+        .wants_x = t[MOE_SUM],
+        .wants_scores = t[MOE_ROUTING_GRADIENT],
+        .saved = t[MOE_SAVED],
+        .hidden = t[MOE_HIDDEN],
+        .pre_gradient = t[MOE_PRE_GRADIENT],
+        .result = t[MOE_RESULTS],
+        .row_weights = t[MOE_ROW_WEIGHTS],
+        .scores = t[MOE_SCORES]};
     for (int part = 0; part < FFN_PARTS; part++) {
         ffn.weights[part] = t[MOE_W1 + part];
         ffn.gradients[part] = t[MOE_W1_GRADIENT + part];
@@ -192,8 +194,10 @@ mw_status mw_moe_add_experts(mw_graph *graph, mw_moe_layer *layer, const mw_stag
 
 static mw_status read_weights(mw_graph *graph, const mw_experts_spec *spec, mw_moe_options *options)
 {
-    const mw_tensor weights[] = {spec->down,         spec->gate_up, spec->up,
-                                 spec->gate_up_bias, spec->up_bias, spec->down_bias};
+    const mw_low_rank *adapters = spec->adapters;
+    const mw_tensor weights[] = {spec->down,    spec->gate_up,   spec->up,      spec->gate_up_bias,
+                                 spec->up_bias, spec->down_bias, adapters[0].a, adapters[0].b,
+                                 adapters[1].a, adapters[1].b};
     mw_tensor_spec down;
     mw_tensor_spec first;
     MW_TRY(mw_node_operand(graph, "down", spec->down, 0, 0, &down));
@@ -209,6 +213,18 @@ static mw_status read_weights(mw_graph *graph, const mw_experts_spec *spec, mw_m
             (mw_graph_ranks(graph) > 1 && !each.sharded))
             return mw_fail(MW_ERROR_ARGUMENT, "all its weights need the same `experts`, and on "
                                               "several ranks they must be `sharded`");
+    }
+    for (int i = 0; i < 2; i++) {
+        mw_tensor_spec a;
+        mw_tensor_spec b;
+        if (!adapters[i].a && !adapters[i].b)
+            continue;
+        MW_TRY(mw_node_operand(graph, "an adapter's a", adapters[i].a, i ? down.columns : down.rows,
+                               0, &a));
+        MW_TRY(mw_node_operand(graph, "an adapter's b", adapters[i].b, a.rows, 0, &b));
+        const int64_t outputs = i ? down.rows : first.rows * (spec->up ? 2 : 1);
+        MW_TRY(mw_check_range("the outputs of an adapter", b.rows, outputs, outputs));
+        options->adapter_ranks[i] = a.rows;
     }
     options->hidden_size = down.rows;
     options->intermediate_size = down.columns;
@@ -251,6 +267,11 @@ static mw_status add_node(mw_graph *graph, mw_experts_spec *spec)
     char terms[MW_MESSAGE_BYTES];
     mw_stage senders[MOE_SENDERS] = {0};
     MW_TRY(mw_moe_read_shape(&options, mw_graph_rank(graph), mw_graph_ranks(graph), &layer.shape));
+    for (int i = 0; i < 2; i++) {
+        layer.tensors[MOE_A1 + 2 * i] = spec->adapters[i].a;
+        layer.tensors[MOE_A1 + 2 * i + 1] = spec->adapters[i].b;
+        layer.shape.adapter_scales[i] = spec->adapters[i].scale;
+    }
     mw_moe_write_terms(spec->name, &layer.shape, terms, sizeof terms);
     mw_graph_term(graph, terms);
     mw_moe_add_routing(graph, &layer, senders);

@@ -26,6 +26,8 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks, 
     if (options->separate_up && (!has_gate || options->interleaved))
         return mw_fail(MW_ERROR_ARGUMENT,
                        "a separate up weight needs an activation with a gate, not interleaved");
+    for (int i = 0; i < 2; i++)
+        MW_TRY(mw_check_range("an adapter's rank", options->adapter_ranks[i], 0, MW_MAX_WIDTH));
     int64_t first = mw_moe_first_expert(options->experts, ranks, rank);
     *shape = (mw_moe_shape){
         .hidden = options->hidden_size,
@@ -38,6 +40,7 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks, 
         .activation = options->activation,
         .interleaved = options->interleaved && has_gate,
         .separate_up = options->separate_up != 0,
+        .adapter_ranks = {(int32_t)options->adapter_ranks[0], (int32_t)options->adapter_ranks[1]},
         .precision = options->precision,
         .rank = rank,
         .ranks = ranks,
@@ -58,8 +61,10 @@ void mw_moe_write_terms(const char *name, const mw_moe_shape *shape, char *terms
         terms, bytes,
         "layer \"%.*s\"%s\nhidden_size %" PRId64 "\nintermediate_size %" PRId64 "\nexperts %" PRId64
         "\ntop_k %" PRId64
-        "\nactivation %s\nlimit %.9g\nalpha %.9g\nup_limit %.9g\ninterleaved %d\nprecision %s\n",
+        "\nactivation %s\nlimit %.9g\nalpha %.9g\nup_limit %.9g\ninterleaved %d\nprecision %s\n"
+        "adapter ranks %d %d\n",
         NAME_BYTES_SHOWN, name, hash, shape->hidden, shape->intermediate, shape->experts,
         shape->top_k, mw_activation_name(activation->kind), activation->limit, activation->alpha,
-        activation->up_limit, shape->interleaved, precisions[shape->precision]);
+        activation->up_limit, shape->interleaved, precisions[shape->precision],
+        shape->adapter_ranks[0], shape->adapter_ranks[1]);
 }

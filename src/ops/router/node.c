@@ -42,6 +42,7 @@ mw_status mw_router_add(mw_graph *graph, mw_router *router)
                              .weight = ports->weight,
                              .bias = ports->logit_bias,
                              .out = ports->logits,
+                             .addend = ports->logit_addend,
                              .precision = MW_PRECISION_FLOAT32};
     MW_TRY(mw_linear_add(graph, &logits, reading(ports->x, 0)));
     const mw_access accesses[] = {[CHOOSE_WEIGHTS] = mw_by_rows(ports->weights, MW_WRITE),

@@ -90,7 +90,7 @@ static mw_status queue_batch(mw_streams *streams, int rank)
     batch *b = take_batch(streams);
     if (!b)
         return mw_fail(MW_ERROR_MEMORY, "out of memory for a message to rank %d", rank);
-    *(s->first ? &s->last->next : &s->first) = b;
+    *(s->first && s->last ? &s->last->next : &s->first) = b;
     s->last = b;
     s->unsent = s->unsent ? s->unsent : b;
     s->backlog++;
@@ -106,6 +106,8 @@ mw_status mw_stream_append(mw_streams *streams, int rank, mw_record *record, con
     if (!b || b->flushes || sizeof b->data - b->bytes < sizeof *record + least) {
         MW_TRY(queue_batch(streams, rank));
         b = s->last;
+        if (!b)
+            __builtin_unreachable();
         mw_batch_header header = {streams->key, s->next_out++, streams->rank};
         memcpy(b->data, &header, sizeof header);
         b->bytes = sizeof header;

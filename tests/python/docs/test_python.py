@@ -9,6 +9,7 @@ import glob
 import io
 import os
 import re
+import runpy
 import shlex
 import textwrap
 from pathlib import Path
@@ -20,25 +21,25 @@ import torch.distributed as dist
 
 import megaweave.hf
 from hf.models import small_model, tokens
-from hf.saved import REAL_MODEL, TEMPLATE, save_model
-from hf.test_examples import TEXT
-from hf.test_examples import execute as execute_example
+from hf.saved import REAL_MODEL, TEMPLATE, TEXT, save_model
 from megaweave import MegaMoe, cli
 from support import ranks
 from support.threads import one_thread  # noqa: F401
 
-from .pages import blocks, execute, read
+from .pages import ROOT, blocks, execute, read
 
-# Appended to the examples' arguments, where they override the manual's.
-BRIEFLY = {
-    "finetune.py": ["--steps", "2", "--sequence-length", "16", "--only", "layers"],
-}
+# Appended to a command's arguments, where they override the manual's.
+BRIEFLY = {"finetune": ["--steps", "2", "--only", "layers"]}
 
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     return save_model(
-        tmp_path_factory.mktemp("model"), "granitemoe", TEMPLATE, intermediate_size=32
+        tmp_path_factory.mktemp("model"),
+        "granitemoe",
+        TEMPLATE,
+        intermediate_size=32,
+        max_position_embeddings=512,
     )
 
 
@@ -47,6 +48,7 @@ def folder(model_folder, tmp_path, monkeypatch):
     (tmp_path / REAL_MODEL).parent.mkdir()
     (tmp_path / REAL_MODEL).symlink_to(model_folder)
     (tmp_path / "book.txt").write_text(TEXT, encoding="utf-8")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
 
 
@@ -61,15 +63,9 @@ def as_rank(rank, size, folder, function, *arguments):
     before = os.getcwd()
     os.chdir(folder)
     try:
-        with (
-            mock.patch.dict(os.environ, WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size)),
-            mock.patch.object(dist, "init_process_group"),
-            mock.patch.object(dist, "destroy_process_group"),
-            contextlib.redirect_stdout(io.StringIO()),
-        ):
-            return function(*arguments)
+        with contextlib.redirect_stdout(io.StringIO()):
+            return ranks.as_under_torchrun(rank, size, function, *arguments)
     finally:
-        torch.set_num_threads(1)
         os.chdir(before)
 
 
@@ -77,24 +73,28 @@ def on_two_ranks(function, *arguments):
     return ranks.run(2, as_rank, os.getcwd(), function, *arguments)
 
 
-def run_example(path, *arguments):
-    name = path.removeprefix("examples/")
-    execute_example(name, *arguments, *BRIEFLY.get(name, ()))
+def run_example(*arguments):
+    with mock.patch("sys.argv", [*arguments]):
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+def run_main(arguments):
+    return cli.main([*arguments, *BRIEFLY.get(arguments[0], ())])
 
 
 def run_command(line):
     """Returns what a `megaweave` command prints."""
     words = shlex.split(line.partition(" | ")[0], comments=True)
     match [found for word in words for found in sorted(glob.glob(word)) or [word]]:
-        case ["python", *example]:
-            run_example(*example)
         case ["torchrun", "--standalone", "--nproc-per-node", "2", "-m", "megaweave", *arguments]:
-            assert on_two_ranks(cli.main, arguments) == [0, 0], line
+            assert on_two_ranks(run_main, arguments) == [0, 0], line
         case ["torchrun", "--standalone", "--nproc-per-node", "2", *example]:
             on_two_ranks(run_example, *example)
+        case ["python", *example]:
+            run_example(*example)
         case ["megaweave", *arguments]:
             with contextlib.redirect_stdout(io.StringIO()) as printed:
-                assert cli.main(arguments) == ("diff" in arguments), line
+                assert run_main(arguments) == ("diff" in arguments), line
             return printed.getvalue()
         case _:
             pytest.fail(f"the test cannot run {line!r}")
@@ -171,9 +171,15 @@ def shard_and_train():
     return names["tokens"].shape[1]
 
 
-def test_transformers():
-    run_commands(*blocks("docs/transformers.md", "sh"))
+def test_finetuning():
+    run_commands(*blocks("docs/finetuning.md", "sh"))
     assert Path("tuned/latest/model.safetensors").exists()
+    assert Path("weaver/latest/adapter_model.safetensors").exists()
+    run_page("docs/finetuning.md", name=REAL_MODEL, batch=tokens(1, 5))
+    assert Path("adapter/adapter_model.safetensors").exists()
+
+
+def test_transformers():
     assert min(on_two_ranks(shard_and_train)) > 5
     assert Path("tuned/model.safetensors").exists()
 

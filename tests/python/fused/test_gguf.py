@@ -16,6 +16,7 @@ from hf.models import assert_close, tokens
 from hf.saved import TEMPLATE, save_tokenizer
 from megaweave import PackedTensor, cli
 from megaweave.hf import load, load_tokenizer
+from megaweave.hf._gguf.config import read_generation_config
 from support import ranks
 
 from .subjects import LLAMA3, logits, rope, stock
@@ -213,3 +214,18 @@ def test_no_setting_or_option_is_ignored(files, tmp_path):
     with pytest.raises(TypeError, match="the option loom"):
         load(files / "olmoe.gguf", loom=1)
     assert logits(load(files / "olmoe.gguf", dtype="bfloat16"), IDS).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("keys", "wanted"),
+    [
+        ({"temp": 0, "top_p": 0.5}, {"do_sample": None, "top_p": None}),
+        (
+            {"top_k": -1, "penalty_repeat": 2},
+            {"do_sample": True, "top_k": 0, "repetition_penalty": 2},
+        ),
+    ],
+)
+def test_sampling_follows_the_file(keys, wanted):
+    config = read_generation_config({f"general.sampling.{k}": v for k, v in keys.items()})
+    assert {name: getattr(config, name) for name in wanted} == wanted

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PrefixTuningConfig, get_peft_model
 from torch import nn
 from transformers import StaticCache
 from transformers.models.qwen3_moe import modeling_qwen3_moe as modeling
@@ -83,9 +83,9 @@ CHANGES = {
     "not causal": lambda m: setattr(m.config, "is_causal", False),
     "max_norm": lambda m: setattr(m.model.embed_tokens, "max_norm", 0.5),
     "fewer layers": lambda m: setattr(m.config, "num_hidden_layers", 1),
-    "adapter": add_adapter,
 }
 FOLLOWED = {
+    "adapter": add_adapter,
     "in place": lambda m: layer(m).mlp.experts.down_proj.data.mul_(2),
     "data": lambda m: setattr(m.lm_head.weight, "data", m.lm_head.weight.flip(0)),
     "parameter": lambda m: setattr(m.model.norm, "weight", nn.Parameter(torch.ones(32))),
@@ -116,12 +116,16 @@ def test_patched_code_and_global_hooks_run_until_they_are_gone():
     for change in (
         lambda: mock.patch.object(modeling, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
         lambda: mock.patch.object(modeling.Qwen3MoeRMSNorm, "forward", lambda _, x: x),
+        lambda: mock.patch.object(modeling.Qwen3MoeExperts, "_apply_gate", lambda _, x: x[:, :24]),
+        lambda: mock.patch.object(
+            nn.functional, "scaled_dot_product_attention", lambda q, *_, **__: q
+        ),
         lambda: nn.modules.module.register_module_forward_hook(
             lambda m, _, y: y / 2 if isinstance(m, nn.Linear) else None
         ),
     ):
         with change():
-            assert_close(model(IDS).logits, stock("qwen3_moe")(IDS).logits)
+            assert not torch.allclose(model(IDS).logits, before, atol=1e-3)
         assert torch.equal(logits(model, IDS), before)
 
 
@@ -199,3 +203,32 @@ def test_both_profilers_show_where_the_time_goes(tmp_path):
     theirs.export_chrome_trace(str(tmp_path / "trace.json"))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(event["name"] == "megaweave::deepseek_v3" for event in events) == 3
+
+
+def test_a_compiled_model_may_break_its_graph():
+    model = fused("olmoe")
+    wanted = logits(model, IDS)
+    model.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    assert_close(torch.compile(model, backend="eager")(IDS).logits, wanted)
+    assert not path_of(model).is_fused
+
+
+@torch.enable_grad()
+def test_gradients_reach_a_cache_of_a_frozen_model():
+    found = []
+    for model in (fused("olmoe"), stock("olmoe")):
+        torch.manual_seed(0)
+        tuned = get_peft_model(
+            model, PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+        )
+        tuned(input_ids=IDS, labels=IDS).loss.backward()
+        found += [each.grad for each in tuned.parameters() if each.requires_grad]
+    assert_close(*found, 1e-4)
+
+
+def test_a_list_of_settings_may_change_in_place():
+    ours, theirs, ids = fused("gpt_oss"), stock("gpt_oss"), tokens(1, 20)
+    ours(ids)
+    for model in (ours, theirs):
+        model.config.layer_types[0] = "full_attention"
+    assert_close(logits(ours, ids), theirs(ids).logits)

@@ -132,4 +132,6 @@ def test_a_bad_prompt_is_an_error_and_the_next_works(ids, message):
     with pytest.raises(ValueError, match=message):
         model(ids, past_key_values=cache)
     good = tokens(1, 5)
+    with pytest.raises(IndexError):
+        model(good, past_key_values=cache, labels=good + 1000)
     assert torch.equal(logits(model, good, past_key_values=cache), logits(model, good))

@@ -13,6 +13,7 @@ from .models import small_model
 
 REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ALPHABET = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+TEXT = "A café by the loom.\nWarp and weft, warp and weft.\n" * 3
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"

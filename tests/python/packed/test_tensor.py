@@ -161,3 +161,14 @@ def test_a_graphs_linear_node_rounds_its_input_once(name):
     with pytest.raises(ValueError, match="packed"):
         g = Graph()
         g.norm(g.input("x", 512), PackedTensor.quantize(x[None, :1], "q8_0")[0])
+
+
+def test_a_write_to_a_part_is_refused_and_a_converted_one_stands_alone():
+    first, second = (PackedTensor.quantize(torch.randn(4, 32, 64), "q8_0") for _ in range(2))
+    with pytest.raises(NotImplementedError, match="frozen"):
+        first[1] = second[1]
+    with pytest.raises(TypeError, match="no floats"):
+        torch.from_dlpack(first[0][0])
+    twin, values = first.to(torch.bfloat16), first.dequantize()
+    first.copy_(second)
+    assert torch.equal(twin.dequantize(), values)

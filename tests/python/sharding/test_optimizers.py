@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 import transformers
 from peft import LoraConfig, get_peft_model
-from safetensors.torch import load_file
 from torch import optim
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -140,29 +139,3 @@ def adapts_attention(rank, size):
 
 def test_lora_beside_the_experts():
     ranks.run(2, adapts_attention)
-
-
-def adapts_experts(rank, size, folder):
-    targets = {
-        "target_modules": [],
-        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
-    }
-    model, stock = adapted(sharded_model("hook"), **targets), adapted(stock_model(), **targets)
-    batch = tokens(1, 9, rank)
-    with torch.no_grad():
-        assert_close(model(batch).logits, stock(batch).logits)
-    for each, name in ((model, "sharded"), (stock, "stock")):
-        each.save_pretrained(folder / f"{name}{rank}")
-    assert_same_state(
-        *(
-            load_file(folder / f"{name}{rank}/adapter_model.safetensors")
-            for name in ("sharded", "stock")
-        )
-    )
-    with pytest.raises(NotImplementedError, match="adapters"):
-        model(batch, labels=batch)
-    assert_same_state(model.merge_and_unload().state_dict(), stock.merge_and_unload().state_dict())
-
-
-def test_lora_on_the_experts_runs_saves_and_merges_but_does_not_train(tmp_path):
-    ranks.run(2, adapts_experts, tmp_path)

@@ -1,13 +1,8 @@
 """Trainer and accelerate train, save and resume a sharded model as they would a whole one."""
 
-import contextlib
-import os
-from unittest import mock
-
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
@@ -20,19 +15,8 @@ BATCH = 6
 DATA = [{"input_ids": row, "labels": row} for row in tokens(4 * BATCH, 9)]
 
 
-@contextlib.contextmanager
-def as_torchrun(rank, size):
-    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "OMP_NUM_THREADS": 1}
-    try:
-        with mock.patch.dict(os.environ, {k: str(v) for k, v in place.items() if size > 1}):
-            yield
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def fit(model, rank, size, folder, resume=None):
-    with as_torchrun(rank, size):
+    with ranks.as_torchrun(rank, size):
         arguments = TrainingArguments(
             folder,
             use_cpu=True,
@@ -80,7 +64,7 @@ def test_trainer_resumes_the_experts_on_one_rank(tmp_path):
 
 
 def accelerates(rank, size, kind, generated, folder, steps):
-    with as_torchrun(rank, size):
+    with ranks.as_torchrun(rank, size):
         accelerator = Accelerator(cpu=True)
         model = sharded_model(kind, generated) if size > 1 else stock_model()
         optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4)

@@ -14,6 +14,7 @@ Ranks are forked from a server that has imported torch, and begin with one threa
 """
 
 import atexit
+import contextlib
 import datetime
 import importlib.util
 import multiprocessing
@@ -26,6 +27,7 @@ import tempfile
 import threading
 import time
 import traceback
+from unittest import mock
 
 DEADLINE = 180.0
 
@@ -192,3 +194,30 @@ def attempt(size, function, *arguments, timeout=DEADLINE):
 def run(size, function, *arguments, timeout=DEADLINE):
     """The ranks' results. Fails with the traceback of every rank that raised."""
     return _checked(attempt(size, function, *arguments, timeout=timeout))
+
+
+@contextlib.contextmanager
+def as_torchrun(rank, size):
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "OMP_NUM_THREADS": 1}
+    try:
+        with mock.patch.dict(os.environ, {k: str(v) for k, v in place.items() if size > 1}):
+            yield
+    finally:
+        if state := sys.modules.get("accelerate.state"):
+            state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def as_under_torchrun(rank, size, function, *arguments):
+    """For `run`. Calls a program's `function`, which finds a group that exists and stays."""
+    import torch
+
+    try:
+        with (
+            as_torchrun(rank, size),
+            mock.patch.object(torch.distributed, "init_process_group"),
+            mock.patch.object(torch.distributed, "destroy_process_group"),
+        ):
+            return function(*arguments)
+    finally:
+        torch.set_num_threads(1)

@@ -240,5 +240,11 @@ def read_generation_config(metadata: Settings) -> GenerationConfig:
     settings = special_ids(metadata)
     settings["eos_token_id"] = [each for each in dict.fromkeys(ends) if each is not None] or None
     names = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-    sampling = {to: v for k, to in names.items() if (v := metadata.get(f"general.sampling.{k}"))}
-    return GenerationConfig(**settings, **sampling, do_sample=bool(sampling))
+    sampling = {
+        to: metadata[k] for n, to in names.items() if (k := f"general.sampling.{n}") in metadata
+    }
+    # A temperature of 0 is greedy, and a top_k that is not positive is none.
+    if sampling and sampling.get("temperature", 1) > 0:
+        settings |= {name: max(value, 0) for name, value in sampling.items()} | {"do_sample": True}
+    penalty = metadata.get("general.sampling.penalty_repeat")
+    return GenerationConfig(**settings, repetition_penalty=penalty)

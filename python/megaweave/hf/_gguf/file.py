@@ -100,6 +100,8 @@ class File:
     """A vector is a matrix of one row here. Nothing is read of a tensor until it is used."""
 
     def __init__(self, source: Any, options: dict[str, Any]) -> None:
+        inner = options.get("gguf_file")
+        self.name = f"{source}:{inner}" if inner else os.path.abspath(source)
         self.paths = _locate(source, options)
         self.path = self.paths[0]
         self._first, self.metadata = _read_header(self.path)

@@ -154,15 +154,16 @@ def _apply_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
         "experts_implementation": options.pop("experts_implementation", IMPLEMENTATION),
         "attn_implementation": options.pop("attn_implementation", None),
     }
-    if str(options.pop("device_map", None)) not in ("None", "cpu", "auto"):
-        raise ValueError(
-            "a GGUF file's weights stay in the CPU's memory, so they take no device_map"
-        )
-    options.pop("trust_remote_code", None)
+    devices = options.pop("device_map", None) or "cpu"
+    if {*map(str, devices.values() if isinstance(devices, dict) else [devices])} - {"cpu", "auto"}:
+        raise ValueError("its weights stay in the CPU's memory, so they take no device_map")
     for name, value in options.items():
-        if not hasattr(config, name):
+        if name in ("rope_scaling", "rope_parameters"):
+            config.rope_parameters = config.rope_parameters | value
+        elif hasattr(config, name):
+            setattr(config, name, value)
+        elif value is not None and name not in ("trust_remote_code", "low_cpu_mem_usage"):
             raise TypeError(f"a GGUF file cannot be loaded with the option {name}")
-        setattr(config, name, value)
     return made
 
 
@@ -175,11 +176,15 @@ def load_model(
     file = File(source, options)
     pieces = file.tensors()
     try:
+        formats = {each.format for each in pieces.values()} - FLOAT_FORMATS.keys()
+        if quantize and formats:
+            raise ValueError(f"it is quantised already, in {min(formats)}: leave `quantize` out")
         config = read_config(file.metadata, pieces)
-        config.name_or_path = file.path
+        config.name_or_path = file.name
         made = _apply_options(config, options)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, **made)
+        model.name_or_path = file.name
         shard_experts(model, ep_group)
         for module in model.modules() if precision else ():
             setattr(module, PRECISION, precision)
@@ -187,4 +192,5 @@ def load_model(
     except ValueError as error:
         raise ValueError(f"{file.path}: {error}") from None
     model.generation_config = read_generation_config(file.metadata)
+    model.generation_config.update(**options)
     return model.eval()

@@ -87,7 +87,8 @@ def _build(keys: dict[str, Any]) -> tuple[Any, dict[str, str]]:
     kind, tokens = keys["model"], keys["tokens"]
     if kind not in ("gpt2", "llama"):
         raise ValueError(f"its tokenizer is of the kind {kind!r}, which Megaweave does not read")
-    vocabulary = {token: index for index, token in enumerate(tokens)}
+    # llama.cpp's converter makes these up for the ids that the model's tokenizer lacks.
+    vocabulary = {token: index for index, token in enumerate(tokens) if token != f"[PAD{index}]"}
     tokenizer = (_byte_level if kind == "gpt2" else _sentencepiece)(keys, vocabulary)
     added = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
     tokenizer.add_tokens(
@@ -125,5 +126,11 @@ def load_tokenizer(source: Any, options: dict[str, Any]) -> Any:
         if name.startswith("tokenizer.chat_template") and isinstance(value, str)
     }
     template = templates if len(templates) > 1 else templates.get("default")
-    settings = special | {"chat_template": template, "name_or_path": file.path} | options
+    # That is the side on which a batch can be continued.
+    settings = (
+        special
+        | {"padding_side": "left"}
+        | {"chat_template": template, "name_or_path": file.path}
+        | options
+    )
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings)

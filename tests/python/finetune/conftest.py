@@ -1,0 +1,1 @@
+from support.threads import one_thread  # noqa: F401
