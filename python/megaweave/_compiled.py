@@ -12,7 +12,7 @@ from megaweave._operator import Flags, Operator, Tensors, find
 
 Optionals = list[Tensor | None]
 
-_FORWARD = "(Tensor key, Tensor[] tensors, bool[] present, SymInt[] flags, bool saves) -> Tensor[]"
+_FORWARD = "(Tensor key, Tensor[] tensors, int[] present, SymInt[] flags, bool saves) -> Tensor[]"
 _BACKWARD = (
     "(Tensor key, Tensor?[] operands, SymInt[] flags, Tensor?[] kept, Tensor ticket,"
     " Tensor?[] gradients, bool[] wanted) -> Tensor[]"
@@ -23,18 +23,20 @@ def _no_ticket(key: Tensor) -> Tensor:
     return key.new_zeros(_saved.TICKET_LENGTH)
 
 
-def gather(tensors: Tensors) -> tuple[list[Tensor], list[bool]]:
+def gather(tensors: Tensors) -> tuple[list[Tensor], list[int]]:
     """Autograd does not look into a list that holds None, so absent tensors are left out."""
-    return [each for each in tensors if each is not None], [each is not None for each in tensors]
+    # torch.jit.trace cannot record a list of bools.
+    present = [int(each is not None) for each in tensors]
+    return [each for each in tensors if each is not None], present
 
 
-def spread(tensors: Iterable[Tensor], present: Iterable[bool]) -> Optionals:
+def spread(tensors: Iterable[Tensor], present: Iterable[int]) -> Optionals:
     source = iter(tensors)
     return [next(source) if is_present else None for is_present in present]
 
 
 def _forward(
-    key: Tensor, tensors: list[Tensor], present: list[bool], flags: list[int], saves: bool
+    key: Tensor, tensors: list[Tensor], present: list[int], flags: list[int], saves: bool
 ) -> list[Tensor]:
     """Returns the outputs, and then a ticket."""
     operator = find(key)
@@ -77,7 +79,7 @@ def register(name: str, kind: type[Operator]) -> None:
 
     @forward.register_fake
     def _(
-        key: Tensor, tensors: list[Tensor], present: list[bool], flags: list[int], saves: bool
+        key: Tensor, tensors: list[Tensor], present: list[int], flags: list[int], saves: bool
     ) -> list[Tensor]:
         return [*kind.fake_outputs(spread(tensors, present), flags), _no_ticket(key)]
 

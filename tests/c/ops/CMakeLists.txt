@@ -24,6 +24,9 @@ target_link_libraries(test_mhc PRIVATE test_support)
 mw_test(block test_block.c)
 target_link_libraries(test_block PRIVATE test_support)
 
+mw_test(adapters test_adapters.c)
+target_link_libraries(test_adapters PRIVATE test_support)
+
 mw_test(layers test_layers.c)
 target_link_libraries(test_layers PRIVATE test_layouts)
 

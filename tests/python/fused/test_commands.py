@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openai
 import pytest
 import torch
 
@@ -101,6 +100,9 @@ def client(folder):
                 break
             time.sleep(0.1)
         assert f"0100007F:{port:04X} 00000000:0000" in Path("/proc/net/tcp").read_text()
+        # The oldest transformers has no server, and is tested without this.
+        import openai
+
         direct = openai.DefaultHttpxClient(trust_env=False)
         url = f"http://127.0.0.1:{port}/v1"
         yield openai.OpenAI(
@@ -132,7 +134,7 @@ def test_the_server_answers_several_clients_and_outlives_those_that_leave(client
         assert whole(answer) == whole(reply(folder, [user(prompt)], 16))
     assert len({ask("Warp", temperature=5, seed=seed) for seed in range(3)}) == 3
     # Only a launch says so.
-    with pytest.raises(openai.BadRequestError) as refusal:
+    with pytest.raises(Exception, match="400") as refusal:
         client.completions.create(model=str(folder), prompt="")
     assert "no tokens" in refusal.value.response.text
     # Such a prefill would take many minutes, and the next client would time out behind it.
