@@ -29,7 +29,7 @@ class PagedLayer(DynamicLayer):
     rotated: int
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
 
     def _views(self, pages: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.form.views(pages)

@@ -86,7 +86,7 @@ def lent_to(experts: Experts) -> list[Any] | None:
     return found if any(found) else None
 
 
-def _from_peft(matrix: Tensor, is_b: bool, experts: int) -> Tensor:
+def _from_peft(matrix: Tensor, is_b: bool, experts: int) -> Any:
     """[E, rank, inputs] of an A, and [E, rank, outputs] of a B."""
     if is_b:
         return matrix.unflatten(1, (-1, experts)).permute(2, 1, 0)

@@ -106,8 +106,8 @@ class Decoder(Graph):
     def dense(self, x: Value, linear: Module, **options: Any) -> Value:
         base, dtype = base_of(linear), options.pop("dtype", None)
         is_adapted, name = bool(active(linear)), self.name(linear, "weight")
-        how = {"precision": self.precision, "dtype": None if is_adapted else dtype, "name": name}
-        y = self.linear(x, base.weight, base.bias, **how, **options)
+        how: dict[str, Any] = {"precision": self.precision, "dtype": None if is_adapted else dtype}
+        y = self.linear(x, base.weight, base.bias, name=name, **how, **options)
         options.pop("addend", None)
         return self._low_rank(x, linear, y, dtype=dtype, **options) if is_adapted else y
 

@@ -128,7 +128,7 @@ class _Renderer:
                 continue
             prompt, text = self._render(chat, index, True), self._render(chat, index + 1)
             if not text.startswith(prompt):
-                prompt = os.path.commonprefix([prompt, text])
+                prompt = os.path.commonprefix([prompt, text])  # noqa: RUF071
             whole = next((each for each in replies if each.startswith(text)), text)
             replies.setdefault(whole, []).append(range(len(prompt) + 1, len(text) + 1))
         for text, spans in replies.items():

@@ -21,7 +21,7 @@ def available() -> int:
     limits = [1024 * int(re.findall(r"MemAvailable:\s*(\d+)", text)[0])]
     own = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
     files = [each / "memory.max" for each in (Path(own), *Path(own).parents)]
-    for file in (*files, "memory/memory.limit_in_bytes"):
+    for file in (*files, Path("memory/memory.limit_in_bytes")):
         # A group without a limit has no such file, or "max" in it.
         with contextlib.suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
