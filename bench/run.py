@@ -18,6 +18,7 @@ TABLES = {
     "llama": "llama_tables",
     "large": "llama_tables",
     "divergence": "llama_tables",
+    "slices": "slices_table",
     "lora": "lora_table",
     "forward": "layer_tables",
     "backward": "layer_tables",

@@ -10,6 +10,6 @@ add_library(replay_cores OBJECT cores.c replay.c)
 target_include_directories(replay_cores PUBLIC ..)
 
 if(MW_BENCH)
-  add_executable(bench_replay costs.c main.c subjects.c)
+  add_executable(bench_replay costs.c main.c step.c subjects.c)
   target_link_libraries(bench_replay PRIVATE replay_runtime replay_cores megaweave_static)
 endif()

@@ -48,6 +48,7 @@ static const subject_shape mhc = {"4096", 4096};
 
 /* The largest weights come first, so that their pool is filled once. */
 static const row rows[] = {
+    {{SUBJECT_STEP, &qwen, 1}, 3, .is_checked = true, .is_forward_only = true},
     {{SUBJECT_EXPERTS, &qwen, 1}, 7, .is_checked = true},
     {{SUBJECT_EXPERTS, &qwen, 16}, 3},
     {{SUBJECT_EXPERTS, &qwen, 16, .is_skewed = true}, 3},
@@ -216,7 +217,7 @@ static void print_table(const char *title, const char *columns, void (*print)(co
 
 static void write_name(const subject_spec *spec, bool is_backward, char *name)
 {
-    static const char *const kinds[] = {"experts", "gate", "block", "mHC"};
+    static const char *const kinds[] = {"experts", "gate", "block", "mHC", "step"};
     snprintf(name, NAME_BYTES, "%s %s T=%lld%s%s, %s", kinds[spec->kind], spec->shape->name,
              (long long)spec->tokens, spec->is_skewed ? " skewed" : "",
              spec->layout == MW_LAYOUT_IN_OUT ? " in_out" : "",

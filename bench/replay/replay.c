@@ -1,6 +1,7 @@
 #include "replay/replay.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "replay/threads.h"
@@ -8,6 +9,7 @@
 #include "timing.h"
 
 enum {
+    MAX_IMAGE_STAGES = 2048,
     /* Long enough for all of the pool's threads to be woken. */
     MUSTER_NS = 2000000,
     /* Long enough for the pool's threads to be back at their wait, and too short for a sleep. */
@@ -29,6 +31,7 @@ static struct {
     const mw_program *program;
     int64_t began;
     mw_array changes;
+    replay_stage *stages[MAX_IMAGE_STAGES]; /* Where each is reported. */
     mw_pool pool;
 } replay;
 
@@ -63,7 +66,7 @@ static mw_status run_task(const mw_task *task)
     replay_continue(0);
     mw_status status = replay.model ? replay.model(task, type, &modelled) : type->run(task);
     int64_t ended = replay_stop() + modelled;
-    record(&replay.report->stages[stage], began - replay.began, ended - replay.began);
+    record(replay.stages[stage], began - replay.began, ended - replay.began);
     replay_continue(modelled);
     return status;
 }
@@ -156,6 +159,18 @@ static void simulate(mw_launch *launch, replay_report *report)
     replay_cores_end();
 }
 
+static replay_stage *find_stage(replay_report *report, const char *name)
+{
+    replay_stage *stage = report->stages;
+    name = strncmp(name, "layer ", 6) == 0 ? strchr(name, '/') + 1 : name;
+    while (*stage->name && strncmp(stage->name, name, sizeof stage->name - 1) != 0)
+        if (++stage == report->stages + REPLAY_MAX_STAGES)
+            require(
+                mw_fail(MW_ERROR_ARGUMENT, "a replay takes up to %d stages", REPLAY_MAX_STAGES));
+    snprintf(stage->name, sizeof stage->name, "%s", name);
+    return stage;
+}
+
 void mw_launch_execute(mw_launch *launch)
 {
     replay_report *report = replay.report;
@@ -164,19 +179,18 @@ void mw_launch_execute(mw_launch *launch)
         return;
     }
     int64_t began = mw_now();
-    mw_task_type recorded[REPLAY_MAX_STAGES];
-    const mw_task_type *types[REPLAY_MAX_STAGES];
-    if (launch->image.image->stages.count > REPLAY_MAX_STAGES || launch->workspace->group)
-        require(mw_fail(MW_ERROR_ARGUMENT, "a replay takes one rank, and up to %d stages",
-                        REPLAY_MAX_STAGES));
+    const size_t count = (size_t)launch->image.image->stages.count;
+    static mw_task_type recorded[MAX_IMAGE_STAGES];
+    static const mw_task_type *types[MAX_IMAGE_STAGES];
+    if (launch->workspace->group || count > MAX_IMAGE_STAGES)
+        require(mw_fail(MW_ERROR_ARGUMENT, "a replay takes one rank, and up to %d stages", MAX_IMAGE_STAGES));
     *report = (replay_report){.workers = launch->options.workers};
-    for (int64_t i = 0; i < launch->image.image->stages.count; i++) {
+    for (size_t i = 0; i < count; i++) {
         if (launch->program->types[i])
             recorded[i] = *launch->program->types[i];
         recorded[i].run = run_task;
         types[i] = &recorded[i];
-        snprintf(report->stages[i].name, sizeof report->stages[i].name, "%s",
-                 launch->image.blob + launch->image.stages[i].name);
+        replay.stages[i] = find_stage(report, launch->image.blob + launch->image.stages[i].name);
     }
     mw_program program = *launch->program;
     program.types = types;

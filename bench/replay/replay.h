@@ -7,7 +7,7 @@
 #include "replay/cores.h"
 
 enum {
-    REPLAY_MAX_STAGES = 32
+    REPLAY_MAX_STAGES = 48 /* The stages of a model's layers count as those of one. */
 };
 
 typedef enum replay_line_kind {

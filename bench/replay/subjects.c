@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/hash.h"
 #include "base/sizes.h"
+#include "replay/step.h"
 #include "routing.h"
 #include "timing.h"
 
@@ -23,6 +24,7 @@ struct subject {
     mw_gate *gate;
     mw_block *block;
     mw_mhc *mhc;
+    step *step;
     mw_saved *saved;
     void *x, *dy, *result;
     int32_t *ids;
@@ -192,10 +194,21 @@ static mw_status pass_mhc(subject *s, bool is_backward, const mw_launch_options 
                        : mw_mhc_forward(s->mhc, &inputs, options, &outputs);
 }
 
+static void *step_weight(int64_t elements)
+{
+    return pool.weights + take(elements);
+}
+
+static mw_status pass_step(subject *s, bool is_backward, const mw_launch_options *options)
+{
+    (void)is_backward;
+    return step_run(s->step, s->ids[0], options, s->result);
+}
+
 void subject_pass(subject *s, bool is_backward, int workers)
 {
     static mw_status (*const passes[])(subject *, bool, const mw_launch_options *) = {
-        pass_experts, pass_gate, pass_block, pass_mhc};
+        pass_experts, pass_gate, pass_block, pass_mhc, pass_step};
     if (!is_backward) {
         mw_saved_release(s->saved);
         s->saved = NULL;
@@ -220,6 +233,9 @@ static mw_status create_operator(mw_workspace *workspace, subject *s)
         return mw_gate_create(workspace, &gate, &s->gate);
     case SUBJECT_BLOCK:
         return mw_block_create(workspace, &block, &s->block);
+    case SUBJECT_STEP:
+        s->step = step_create(workspace, s->spec.shape, step_weight);
+        return MW_OK;
     default:
         return mw_mhc_create(workspace, &mhc, &s->mhc);
     }
@@ -233,7 +249,7 @@ subject *subject_create(mw_workspace *workspace, const subject_spec *spec)
     grow_pool(shape);
     s->x = by_token(s, 2 * shape->hidden);
     s->dy = by_token(s, 2 * shape->hidden);
-    s->result = by_token(s, 2 * shape->hidden);
+    s->result = by_token(s, spec->kind == SUBJECT_STEP ? 4L * STEP_VOCABULARY : 2 * shape->hidden);
     s->ids = by_token(s, 8 * mw_max(1, shape->top_k));
     for (size_t i = 0; i < sizeof s->floats / sizeof *s->floats; i++)
         s->floats[i] = by_token(s, 4 * mw_max(shape->experts, MIXES + 1));
@@ -250,6 +266,7 @@ void subject_destroy(subject *s)
     mw_gate_destroy(s->gate);
     mw_block_destroy(s->block);
     mw_mhc_destroy(s->mhc);
+    step_destroy(s->step);
     for (int i = 0; i < s->buffer_count; i++)
         free(s->buffers[i]);
     free(s);

@@ -10,7 +10,8 @@ typedef enum subject_kind {
     SUBJECT_EXPERTS,
     SUBJECT_GATE,
     SUBJECT_BLOCK, /* With a shared expert of twice the intermediate size. */
-    SUBJECT_MHC
+    SUBJECT_MHC,
+    SUBJECT_STEP
 } subject_kind;
 
 typedef struct subject_shape {

@@ -19,6 +19,9 @@ typedef struct mw_embedding_spec {
     mw_tensor ids;   /* int64 [T, 1] */
     mw_tensor table; /* A weight in any format, or another tensor of floats. */
     float scale;     /* 0: 1. */
+    /* If not 0, the rows of the whole table, of which `table` has this rank's slice. See slices.h.
+     */
+    int64_t sliced_rows;
 } mw_embedding_spec;
 
 /* Rotary frequencies. Pair i has theta^(-i / pairs), which each kind of scaling changes. */

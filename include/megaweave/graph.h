@@ -84,6 +84,11 @@ typedef struct mw_tensor_spec {
      * is `sharded`, rank r of R holds those from r * experts / R on. 0: one matrix. */
     int64_t experts;
     int sharded;
+
+    /* A symmetric tensor to which each rank sends its share, from stages that may be `cut`. It
+     * arrives as a whole, once they have ended on every rank. A later tensor may take its memory,
+     * so ranks need the same stages. */
+    int gathered;
 } mw_tensor_spec;
 
 typedef enum mw_access_mode {

@@ -47,6 +47,13 @@ MW_API void mw_team_run_openmp(void *context, int count, void (*work)(void *), v
 /* The cores that this process may use, by its affinity mask and its cgroup's quota. Thread-safe. */
 MW_API int mw_default_workers(void);
 
+/* The NUMA nodes on which the calling thread may run. Thread-safe, as is the next. */
+MW_API int mw_numa_nodes(void);
+
+/* Shares that thread's processors out among `ranks` as mwrun does. Returns how many `rank` gets,
+ * and writes the first `capacity` of their numbers. */
+MW_API int mw_cpus_of_rank(int rank, int ranks, int *numbers, int capacity);
+
 #ifdef __cplusplus
 }
 #endif

@@ -24,6 +24,7 @@
 #include "megaweave/nodes.h"
 #include "megaweave/program.h"
 #include "megaweave/shmem.h"
+#include "megaweave/slices.h"
 #include "megaweave/stages.h"
 #include "megaweave/status.h"
 #include "megaweave/task.h"

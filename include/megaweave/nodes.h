@@ -51,6 +51,10 @@ typedef struct mw_linear_spec {
     mw_tensor addend;     /* Or 0. With `out` itself, the product accumulates. */
     int background;       /* See mw_stage_spec. */
     mw_precision precision;
+
+    /* If not 0, the result's columns, of which the weights and biases have this rank's slice. See
+     * slices.h. */
+    int64_t sliced_columns;
 } mw_linear_spec;
 
 /* The gradients of a linear node's parameters: dy^T in, and the sum of the rows of dy. */
@@ -110,6 +114,10 @@ typedef struct mw_experts_spec {
     mw_tensor out;
     mw_precision precision;
     mw_low_rank adapters[2]; /* Of gate and up together, in the order of their bias, and of down. */
+
+    /* No weight is `sharded`: each has all experts, and this rank's slice of their outputs. So have
+     * the biases and the adapters' b. See slices.h. */
+    int sliced;
 } mw_experts_spec;
 
 /* What passes from one boundary of mhc.h to the next, with a row for each token. */

@@ -92,6 +92,7 @@ class ElementwiseOp(enum.IntEnum):
 
 
 CACHE_PAGE = 32
+SLICE_GRAIN = 16
 
 # In the order of their C enums.
 ACTIVATIONS = (
@@ -130,7 +131,7 @@ TensorSpec = _sized("mw_tensor_spec", name=text, role=c_int, dtype=c_int, rows=c
                     columns=c_int64, capacity=text, like=c_int,
                     **_all(c_int64, "factor parts grain"),
                     **_all(c_int, "bounds scattered optional symmetric expected across"),
-                    experts=c_int64, sharded=c_int)
+                    experts=c_int64, sharded=c_int, gathered=c_int)
 Access = _plain("mw_access", **_all(c_int, "tensor mode span"), tile_columns=c_int64,
                 row_axis=c_int, column_axis=c_int)
 StageSpec = _sized("mw_stage_spec", name=text, task=text, task_class=c_int, params=text,
@@ -196,7 +197,8 @@ MhcGradients = _sized("mw_mhc_gradients",
 LinearSpec = _sized("mw_linear_spec", name=text, **_all(c_int, "in_ weight bias out transposed"),
                     activation=ctypes.POINTER(Activation),
                     **_all(c_int, "interleaved up_weight up_bias pre_activation"), scale=c_float,
-                    **_all(c_int, "row_logits addend background precision"))
+                    **_all(c_int, "row_logits addend background precision"),
+                    sliced_columns=c_int64)
 LinearGradientSpec = _sized("mw_linear_gradient_spec", name=text,
                             **_all(c_int, "in_ dy weight bias"))
 NormSpec = _sized("mw_norm_spec", name=text, **_all(c_int, "in_ weight bias out"), epsilon=c_float,
@@ -209,13 +211,16 @@ RouterOutputs = _plain("mw_router_outputs", **_all(c_int, "logits weights ids"))
 LowRank = _plain("mw_low_rank", a=c_int, b=c_int, scale=c_float)
 ExpertsSpec = _sized("mw_experts_spec", name=text,
                      **_all(c_int, f"x ids weights {_ROUTED} up up_bias"), activation=Activation,
-                     **_all(c_int, "interleaved addend out precision"), adapters=LowRank * 2)
+                     **_all(c_int, "interleaved addend out precision"), adapters=LowRank * 2,
+                     sliced=c_int)
 MhcState = _plain("mw_mhc_state", **_all(c_int, _STATE))
 MhcSpec = _sized("mw_mhc_spec", name=text, options=ctypes.POINTER(MhcOptions), block_output=c_int,
                  state=MhcState, **_all(c_int, "phi alpha bias norm_weight"), new_state=MhcState,
                  block_input=c_int)
 MhcNodeOutputs = _plain("mw_mhc_node_outputs", state=MhcState, block_input=c_int)
-EmbeddingSpec = _sized("mw_embedding_spec", name=text, ids=c_int, table=c_int, scale=c_float)
+EmbeddingSpec = _sized("mw_embedding_spec", name=text, ids=c_int, table=c_int, scale=c_float,
+                       sliced_rows=c_int64)
+Slice = _plain("mw_slice", first=c_int64, count=c_int64)
 AnglesSpec = _sized("mw_angles_spec", name=text, positions=c_int, frequencies=c_int, scale=c_float)
 RopeSpec = _sized("mw_rope_spec", name=text, in_=c_int, angles=c_int, head_size=c_int64,
                   first=c_int64, interleaved=c_int, norm_weight=c_int, epsilon=c_float,

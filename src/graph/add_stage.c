@@ -135,12 +135,15 @@ static bool needs_headers(const mw_graph *graph, const mw_access *access)
             (graph->header.ranks > 1 && mw_builder_tensor(graph, access->tensor)->across));
 }
 
+static const char signal_task[] = MW_TASK_SIGNAL;
+
 static mw_status append_accesses(mw_graph *graph, const mw_stage_spec *spec, mw_tensor lead,
                                  mw_image_stage *stage)
 {
     stage->first_access = (int32_t)graph->accesses.count;
+    const bool is_signal = spec->task == signal_task;
     for (int i = 0; i < spec->access_count; i++)
-        MW_TRY(append_access(graph, &spec->accesses[i], false));
+        MW_TRY(append_access(graph, &spec->accesses[i], is_signal));
     for (int i = 0; i < spec->access_count; i++) {
         const mw_access *access = &spec->accesses[i];
         if (!access->tensor)
@@ -151,8 +154,8 @@ static mw_status append_accesses(mw_graph *graph, const mw_stage_spec *spec, mw_
             MW_TRY(imply_read(graph, stage, tensor->bounds));
         }
         if (access->mode == MW_SEND) {
-            *traffic_of(graph, access->tensor) = MW_TRAFFIC_SENT;
-            stage->signals |= !tensor->expected;
+            *traffic_of(graph, access->tensor) = is_signal ? MW_TRAFFIC_CLOSED : MW_TRAFFIC_SENT;
+            stage->signals |= !tensor->expected && (!tensor->gathered || is_signal);
         }
         if (needs_headers(graph, access))
             MW_TRY(imply_read(graph, stage, graph->headers));
@@ -202,8 +205,8 @@ static mw_status append_stage(mw_graph *graph, const mw_stage_spec *spec, mw_wai
         MW_TRY(count_tiles(graph, spec, &stage.tiles));
     MW_TRY(append_accesses(graph, spec, lead, &stage));
     if (stage.signals && (stage.tile_table || stage.is_cut))
-        return mw_fail(MW_ERROR_ARGUMENT,
-                       "its tile counts are data, so a tensor that it sends to needs `expected`");
+        return mw_fail(MW_ERROR_ARGUMENT, "its tile counts are data, so a tensor that it sends to "
+                                          "needs `expected` or `gathered`");
     /* Other ranks count on the signals of every group. */
     stage.lead = spec->groups || stage.signals || stage.tile_table ? 0 : lead;
     MW_TRY(mw_builder_name(graph, MW_NAME_OF_STAGE, spec->name, &stage.name));
@@ -274,15 +277,25 @@ static mw_status append_arrival(mw_graph *graph, mw_tensor tensor)
     const char *slash = strrchr(whole, '/');
     int scope = slash ? (int)(slash + 1 - whole) : 0;
     char name[MW_MESSAGE_BYTES];
+    char signal_name[MW_MESSAGE_BYTES];
     snprintf(name, sizeof name, "%.*sawait %s", scope, whole, whole + scope);
-    mw_access accesses[] = {{.tensor = tensor, .mode = MW_WRITE},
+    snprintf(signal_name, sizeof signal_name, "%.*ssignal %s", scope, whole, whole + scope);
+    mw_access accesses[] = {{tensor, MW_WRITE, record->gathered ? MW_ALL : MW_OWN},
                             {.tensor = record->expected, .span = MW_ALL},
                             {.tensor = graph->headers, .span = MW_ALL}};
     mw_stage_spec spec = {.name = name,
                           .task_class = MW_CLASS_COMMUNICATION,
                           .accesses = accesses,
                           .access_count = 3,
-                          .groups = record->parts};
+                          .groups = record->gathered ? 1 : record->parts};
+    const mw_stage_spec signal = {.name = signal_name,
+                                  .task = signal_task,
+                                  .task_class = MW_CLASS_COMMUNICATION,
+                                  .accesses = &(mw_access){tensor, MW_SEND, MW_ALL},
+                                  .access_count = 1,
+                                  .groups = 1};
+    if (record->gathered)
+        MW_TRY(append_stage(graph, &signal, MW_WAIT_NONE));
     return append_stage(graph, &spec, MW_WAIT_ARRIVAL);
 }
 

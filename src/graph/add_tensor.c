@@ -71,6 +71,8 @@ static mw_status check_tensor(const mw_graph *graph, const mw_tensor_spec *spec)
         return mw_fail(MW_ERROR_ARGUMENT, "`across` is unknown, or lacks `capacity` or `like`");
     if (spec->expected && !spec->symmetric)
         return mw_fail(MW_ERROR_ARGUMENT, "only a symmetric tensor can have `expected`");
+    if (spec->gathered && (!spec->symmetric || spec->expected))
+        return mw_fail(MW_ERROR_ARGUMENT, "a gathered tensor is symmetric, without `expected`");
     if (spec->symmetric && spec->role != MW_ROLE_SCRATCH)
         return mw_fail(MW_ERROR_ARGUMENT, "a symmetric tensor must be scratch");
     return MW_OK;
@@ -93,6 +95,7 @@ static mw_status add_tensor(mw_graph *graph, const mw_tensor_spec *spec)
         .scattered = spec->scattered != 0,
         .optional = spec->optional != 0,
         .symmetric = spec->symmetric != 0,
+        .gathered = spec->gathered != 0,
         .across = (int32_t)spec->across,
         .experts = spec->experts,
         .sharded = spec->sharded != 0,
@@ -157,6 +160,7 @@ mw_status mw_graph_tensor_spec(const mw_graph *graph, mw_tensor tensor, mw_tenso
         .optional = record->optional,
         .symmetric = record->symmetric,
         .expected = record->expected,
+        .gathered = record->gathered,
         .across = (mw_across)record->across,
         .experts = record->experts,
         .sharded = record->sharded,

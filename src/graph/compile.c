@@ -27,7 +27,7 @@ static void count_sends(mw_graph *graph)
         const mw_image_access *accesses = graph->accesses.data;
         for (int32_t i = stage->first_access; i < stage->first_access + stage->accesses; i++) {
             mw_image_tensor *tensor = mw_builder_tensor(graph, accesses[i].tensor);
-            if (accesses[i].mode != MW_SEND || !accesses[i].tensor || tensor->expected)
+            if (!accesses[i].tensor || !mw_access_signals(&accesses[i], tensor))
                 continue;
             mw_range groups =
                 mw_access_groups(&accesses[i], tensor, (mw_range){0, 1}, stage->groups);
@@ -48,7 +48,7 @@ static void place_signals(mw_graph *graph)
         mw_image_tensor *tensor = mw_builder_tensor(graph, number);
         if (!tensor->symmetric)
             continue;
-        int64_t signals = tensor->expected ? 1 : tensor->parts;
+        int64_t signals = mw_tensor_signals(tensor);
         tensor->first_signal = (int32_t)header->signals;
         header->signals += signals;
         name = mw_builder_text(graph, tensor->name);

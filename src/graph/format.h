@@ -23,6 +23,9 @@
 #define MW_TASK_ANNOUNCE "mw.announce"
 #define MW_TASK_AGREE "mw.agree"
 
+/* It does nothing, and its end tells all ranks that a gathered tensor has been sent. */
+#define MW_TASK_SIGNAL "mw.signal"
+
 /* In any but the first, a launch has a diagnostic buffer. */
 typedef enum mw_image_mode {
     MW_MODE_NORMAL = 0,
@@ -48,8 +51,8 @@ typedef struct mw_image_tensor {
     int32_t name, capacity;
     int32_t role, dtype;
     int32_t like, bounds, expected;
-    int32_t scattered, optional, symmetric;
-    int32_t first_signal; /* It has one signal if `expected` is set, and else one a part. */
+    int32_t scattered, optional, symmetric, gathered;
+    int32_t first_signal; /* See mw_tensor_signals. */
     int32_t sends;        /* Without `expected`: the signals that a part gets from each rank. */
 } mw_image_tensor;
 
@@ -188,6 +191,18 @@ MW_SHARED mw_range mw_access_groups(const mw_image_access *access, const mw_imag
 {
     return access->span == MW_ALL ? (mw_range){0, groups}
                                   : mw_range_scale(parts, tensor->parts, groups);
+}
+
+/* How many signals tell of a symmetric tensor's arrival. */
+MW_SHARED int64_t mw_tensor_signals(const mw_image_tensor *tensor)
+{
+    return tensor->expected || tensor->gathered ? 1 : tensor->parts;
+}
+
+/* Whether each tile signals for this access. */
+MW_SHARED bool mw_access_signals(const mw_image_access *access, const mw_image_tensor *tensor)
+{
+    return access->mode == MW_SEND && !tensor->expected && (!tensor->gathered || access->implied);
 }
 
 /* A send without `expected` may also put to this rank's own copy. */

@@ -103,14 +103,15 @@ static mw_status place(const mw_index *index, mw_image_tensor *tensors, mw_tenso
 }
 
 /* The tools read the tables of cuts and thresholds when a launch is over. Ranks must plan their
- * symmetric tensors alike, which only those with `across` promise. */
+ * symmetric tensors alike, which only `across` and `gathered` promise. */
 static mw_status plan(const mw_index *index, mw_image_tensor *tensors, bool *is_kept,
                       mw_array *slots)
 {
     const mw_image *image = index->image.image;
     for (mw_tensor number = 0; number < image->tensors.count; number++) {
         const mw_image_tensor *tensor = &tensors[number];
-        is_kept[number] = tensor->role != MW_ROLE_SCRATCH || (tensor->symmetric && !tensor->across);
+        is_kept[number] = tensor->role != MW_ROLE_SCRATCH ||
+                          (tensor->symmetric && !tensor->across && !tensor->gathered);
         is_kept[0] = is_kept[tensor->bounds] = is_kept[tensor->expected] = true;
     }
     for (int64_t use = 0; use < image->accesses.count; use++) {

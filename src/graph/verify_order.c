@@ -64,7 +64,7 @@ static mw_status check_arrival(const mw_index *index, int64_t waiting)
         const mw_image_access *access = &image->accesses[use];
         int64_t senders =
             access->span == MW_ALL ? stage->groups : mw_max(1, stage->groups / tensor->parts);
-        if (access->mode == MW_SEND)
+        if (tensor->gathered ? mw_access_signals(access, tensor) : access->mode == MW_SEND)
             signals = mw_plus(signals, mw_times(senders, stage->tiles));
     }
     if (tensor->expected ? signals == 0 : signals != tensor->sends)

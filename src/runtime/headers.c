@@ -143,10 +143,17 @@ static mw_status agree(const mw_task *task)
     return status;
 }
 
+static mw_status do_nothing(const mw_task *task)
+{
+    (void)task;
+    return MW_OK;
+}
+
 const mw_task_type *mw_headers_task(const char *name)
 {
     static const mw_task_type types[] = {{.name = MW_TASK_ANNOUNCE, .run = announce},
-                                         {.name = MW_TASK_AGREE, .run = agree}};
+                                         {.name = MW_TASK_AGREE, .run = agree},
+                                         {.name = MW_TASK_SIGNAL, .run = do_nothing}};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++)
         if (strcmp(types[i].name, name) == 0)
             return &types[i];

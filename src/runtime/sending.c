@@ -79,9 +79,10 @@ mw_status mw_sending_signal_all(const mw_worker *worker)
     const mw_image_access *access = launch->image.accesses + worker->stage->first_access;
     for (int32_t i = 0; i < worker->stage->accesses; i++, access++) {
         const mw_image_tensor *tensor = &launch->image.tensors[access->tensor];
-        if (!access->tensor || access->mode != MW_SEND || tensor->expected)
+        if (!access->tensor || !mw_access_signals(access, tensor))
             continue;
         mw_range parts = mw_access_parts(access, tensor, task->group, worker->stage->groups);
+        parts.end = mw_min(parts.end, mw_tensor_signals(tensor));
         for (int step = 1; step < task->ranks; step++)
             for (int64_t part = parts.first; part < parts.end; part++)
                 MW_TRY(

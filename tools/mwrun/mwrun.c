@@ -14,10 +14,10 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/cores.h"
 #include "base/environment.h"
 #include "base/machine.h"
 #include "base/sizes.h"
-#include "cores.h"
 #include "megaweave/version.h"
 #include "orphans.h"
 #include "shmem/bootstrap/exit_statuses.h"
@@ -197,14 +197,14 @@ static int run(int ranks, char **command)
         return EXIT_FAILURE;
     }
     set_number("MEGAWEAVE_RANKS", ranks);
-    int count = cores_list(cpus);
+    int count = mw_cores_list(cpus);
     int quota = mw_machine_cores();
     pid_t self = getpid();
     for (int rank = 0; rank < ranks && !j.status; rank++) {
         pid_t pid = fork();
         if (pid == 0) {
             sigprocmask(SIG_SETMASK, &original, NULL);
-            share own = cores_share(cpus, count, rank, ranks);
+            share own = mw_cores_share(cpus, count, rank, ranks);
             bind_to(cpus, own);
             if (quota < count)
                 share_quota(quota, rank, ranks, own);

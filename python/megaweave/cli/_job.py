@@ -16,9 +16,11 @@ from megaweave import hf
 Group = dist.ProcessGroup | None
 
 
-def load_model(options: argparse.Namespace, group: Group, model: str | None = None) -> Any:
+def load_model(
+    options: argparse.Namespace, group: Group, model: str | None = None, placement: str = "experts"
+) -> Any:
     how = {key: getattr(options, key) for key in ("dtype", "quantize", "precision")}
-    return hf.load(model or options.model, group, **how)
+    return hf.load(model or options.model, group, placement=placement, **how)
 
 
 def report_path(model: Any) -> None:
@@ -39,7 +41,7 @@ def _share_of_cores() -> int:
 
 def check_alone() -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ValueError("it runs as one process, and not under torchrun")
+        raise ValueError("it starts its --ranks itself, and does not run under torchrun")
 
 
 def run(job: Callable[[argparse.Namespace, Group], None], options: argparse.Namespace) -> int:

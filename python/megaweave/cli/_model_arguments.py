@@ -27,3 +27,11 @@ def add_model_arguments(
         help="of activations (default: int8 beside integer weights, and else fp32)",
     )
     add("--threads", type=positive, help="for each rank (default: its share of the cores)")
+
+
+def add_ranks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks",
+        type=positive,
+        help="processes, each with a slice of every matrix (default: one for each NUMA node)",
+    )

@@ -1,6 +1,7 @@
 """transformers' server, with a loader that gives it a Megaweave model."""
 
 import argparse
+import contextlib
 import logging
 from functools import partial
 from typing import Any
@@ -11,8 +12,10 @@ from transformers.cli.serving.model_manager import ModelLoader
 
 from megaweave import _cancel, hf
 from megaweave._errors import Error
-from megaweave.cli import _job
+from megaweave.cli import _ranks
 from megaweave.hf._models import load_configs
+
+_ranks_to_end = contextlib.ExitStack()
 
 
 def _generate(generate: Any, usual_temperature: float, **call: Any) -> Any:
@@ -52,7 +55,8 @@ class _Loader(ModelLoader):
     def _load_model(self, model_id: str, *_: Any, **__: Any) -> Any:
         if self.options.threads:
             torch.set_num_threads(self.options.threads)
-        model = _job.load_model(self.options, None)
+        # The other ranks last as long as this process.
+        model = _ranks_to_end.enter_context(_ranks.loaded(self.options))
         logging.getLogger("megaweave").addHandler(logging.StreamHandler())
         logging.getLogger("megaweave").setLevel(logging.INFO)
         model.generate = partial(

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.generation.streamers import BaseStreamer
 
 from megaweave import hf
-from megaweave.cli import _job
+from megaweave.cli import _job, _ranks
 from megaweave.hf._fuse import CACHE, context_of
 
 
@@ -83,15 +83,25 @@ def _room(model: Any, length: int, wanted: int) -> int:
 
 
 def generate(options: argparse.Namespace, group: _job.Group) -> None:
-    rank, ranks = (group.rank(), group.size()) if group else (0, 1)
     tokenizer = hf.load_tokenizer(options.model)
     prompts = [_encode(tokenizer, prompt, options.raw) for prompt in options.prompts]
-    if options.stock:
-        model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
-    else:
-        model = _job.load_model(options, group)
-        if rank == 0:
-            _job.report_path(model)
+    with contextlib.ExitStack() as stack:
+        model: Any
+        if options.stock:
+            model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+        elif group:
+            model = _job.load_model(options, group)
+        else:
+            model = stack.enter_context(_ranks.loaded(options))
+        _answer(model, tokenizer, prompts, options, group)
+
+
+def _answer(
+    model: Any, tokenizer: Any, prompts: list[Any], options: argparse.Namespace, group: _job.Group
+) -> None:
+    rank, ranks = (group.rank(), group.size()) if group else (0, 1)
+    if rank == 0 and not options.stock:
+        _job.report_path(model)
     rooms = [_room(model, each["input_ids"].shape[1], options.max_new_tokens) for each in prompts]
 
     for first in range(0, len(prompts), ranks):
@@ -123,7 +133,11 @@ class Conversation:
 
     def __init__(self, model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
         self.model, self.tokenizer, self.options = model, tokenizer, options
-        self.messages = [{"role": "system", "content": options.system}] if options.system else []
+        self.clear()
+
+    def clear(self) -> None:
+        system = self.options.system
+        self.messages = [{"role": "system", "content": system}] if system else []
         self.cached: tuple[Any, torch.Tensor] | None = None
 
     def _cache_for(self, ids: torch.Tensor) -> Any:
@@ -159,8 +173,12 @@ def chat(options: argparse.Namespace, _: _job.Group) -> None:
     tokenizer = hf.load_tokenizer(options.model)
     if not tokenizer.chat_template:
         raise ValueError(f"{options.model} has no chat template. Use `megaweave generate`")
-    conversation = Conversation(_job.load_model(options, None), tokenizer, options)
-    _job.report_path(conversation.model)
+    with _ranks.loaded(options) as model:
+        _job.report_path(model)
+        _converse(Conversation(model, tokenizer, options))
+
+
+def _converse(conversation: Conversation) -> None:
     if is_terminal := sys.stdin.isatty():
         # It gives input() line editing.
         with contextlib.suppress(ImportError):
@@ -170,7 +188,7 @@ def chat(options: argparse.Namespace, _: _job.Group) -> None:
         try:
             text = input("> " if is_terminal else "")
             if text.strip() == "/clear":
-                conversation = Conversation(conversation.model, tokenizer, options)
+                conversation.clear()
             elif text.encode().strip():
                 conversation.reply(text)
         except EOFError:

@@ -2,11 +2,12 @@
 
 import argparse
 
-from megaweave.cli._model_arguments import add_model_arguments, positive
+from megaweave.cli._model_arguments import add_model_arguments, add_ranks, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_ranks(parser)
     add = parser.add_argument
     add("--system", metavar="TEXT", help="a system message")
     add("--max-new-tokens", type=positive, default=2048, help="in a reply (default: %(default)s)")

@@ -2,11 +2,12 @@
 
 import argparse
 
-from megaweave.cli._model_arguments import add_model_arguments
+from megaweave.cli._model_arguments import add_model_arguments, add_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_ranks(parser)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the server checks no key (default: %(default)s)")
     add("--port", type=int, default=8000, help="(default: %(default)s)")

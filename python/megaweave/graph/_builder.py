@@ -20,6 +20,7 @@ from megaweave._workspace import Placement
 from megaweave.graph._cache import CacheForm
 from megaweave.graph._program import DTYPES, Port, Program
 from megaweave.graph._weights import Bound
+from megaweave.sharding._slice import local_of
 
 if TYPE_CHECKING:
     from megaweave._workspace import AnyGroup
@@ -124,6 +125,7 @@ class Builder:
         """`axes` is 1 for a vector and 2 for a matrix. One more is the experts'."""
         if tensor is None:
             return 0
+        tensor = local_of(tensor)
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
         if tensor.dim() - axes not in (0, 1) or 0 in tensor.shape:

@@ -8,6 +8,7 @@ from megaweave._checks import check_size
 from megaweave.graph._builder import Builder, Value, check_epsilon, check_scale
 from megaweave.graph._cache import CacheForm
 from megaweave.graph._weights import precision_code
+from megaweave.sharding._slice import gathered_of
 
 
 class DecoderNodes(Builder):
@@ -20,6 +21,7 @@ class DecoderNodes(Builder):
             name=encode(name), ids=self._number(ids), scale=check_scale(scale)
         )
         is_value = isinstance(table, Value)
+        spec.sliced_rows = gathered_of(table)
         spec.table = self._number(table) if is_value else self._weight(f"{name}.weight", table, 2)  # type: ignore[arg-type]
         return self._value(self._call("embedding", spec))
 

@@ -15,6 +15,7 @@ from megaweave.graph._builder import Value, check_epsilon, check_scale
 from megaweave.graph._decoder import DecoderNodes
 from megaweave.graph._weights import precision_code
 from megaweave.mhc._boundary import Options as MhcOptions
+from megaweave.sharding._slice import gathered_of, local_of
 
 
 class Routing(NamedTuple):
@@ -95,9 +96,15 @@ class Graph(DecoderNodes):
             row_logits=self._number(row_logits),
             addend=self._number(addend),
             precision=precision_code(precision, weight, up),
+            sliced_columns=gathered_of(weight),
         )
+        if spec.sliced_columns:
+            y = self._value(self._call("linear", spec))
+            return y if dtype is None else self.copy(y, dtype=dtype, name=f"{name}.copy")
         halves = 2 if up is None and activation not in (None, "relu2") else 1
-        spec.out = self._output(name, x, weight.shape[-1 if transposed else -2] // halves, dtype)
+        spec.out = self._output(
+            name, x, local_of(weight).shape[-1 if transposed else -2] // halves, dtype
+        )
         return self._value(self._call("linear", spec))
 
     def linear_gradient(
@@ -271,6 +278,7 @@ class Graph(DecoderNodes):
         up together, and of down.
         """
         name = self._name(name, "experts")
+        how = {"is_sharded": not gathered_of(down)}
         matrices = {"gate_up": gate_up, "down": down, "up": up}
         vectors = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "up_bias": up_bias}
         spec = _abi.ExpertsSpec(
@@ -279,7 +287,7 @@ class Graph(DecoderNodes):
             ids=self._number(ids),
             weights=self._number(weights),
             **{
-                key: self._weight(f"{name}/{key}", tensor, 1 + (key in matrices), is_sharded=True)
+                key: self._weight(f"{name}/{key}", tensor, 1 + (key in matrices), **how)
                 for key, tensor in (matrices | vectors).items()
             },
             activation=_activation(activation, constants),
@@ -287,11 +295,12 @@ class Graph(DecoderNodes):
             addend=self._number(addend),
             out=self._output(f"{name}/y", x, x.columns, dtype),
             precision=precision_code(precision, gate_up, down, up),
+            sliced=bool(gathered_of(down)),
         )
         for index, (key, adapter) in enumerate(zip(("gate_up", "down"), adapters, strict=True)):
             if adapter is not None:
-                a = self._weight(f"{name}/{key}_a", adapter.a, 2, is_sharded=True)
-                b = self._weight(f"{name}/{key}_b", adapter.b, 2, is_sharded=True)
+                a = self._weight(f"{name}/{key}_a", adapter.a, 2, **how)
+                b = self._weight(f"{name}/{key}_b", adapter.b, 2, **how)
                 spec.adapters[index] = a, b, check_scale(adapter.scale)
         return self._value(self._call("experts", spec))
 

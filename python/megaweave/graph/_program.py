@@ -196,7 +196,7 @@ class Program:
         matrices |= {number: each.view(-1, each.shape[-1]) for number, each in made.items()}
         return matrices, [made[port.number] for port in self._outputs]
 
-    def _launch(self, arguments: Any) -> None:
+    def _launch(self, arguments: Any, terms: bytes | None = None) -> None:
         """With the weights where they lay at the first launch, or at the last `_bind`."""
         if isinstance(arguments, list):
             arguments = (_abi.Argument * len(arguments))(*arguments)
@@ -204,6 +204,7 @@ class Program:
             arguments=arguments,
             argument_count=len(arguments),
             options=_launch.options(),
+            terms=terms,
             **self._wave,
         )
         with self._lock:

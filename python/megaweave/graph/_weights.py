@@ -13,6 +13,7 @@ from megaweave._launch import FLOATS
 from megaweave._workspace import Placement
 from megaweave.experts._options import choose_precision
 from megaweave.packed._tensor import PackedTensor
+from megaweave.sharding._slice import local_of
 from megaweave.sharding._tensor import ExpertShard, is_packed, to_local
 
 
@@ -75,7 +76,9 @@ def describe(name: str, tensor: Tensor, is_vector: bool = False) -> Any:
 
 
 def precision_code(given: str | None, *weights: Tensor | None) -> int:
-    return _abi.PRECISIONS.index(choose_precision(given, any(map(is_packed, weights))))
+    return _abi.PRECISIONS.index(
+        choose_precision(given, any(is_packed(local_of(each)) for each in weights))
+    )
 
 
 class Places:

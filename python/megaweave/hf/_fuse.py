@@ -17,10 +17,12 @@ from .._workspace import Placement
 from ..graph import Graph, Program
 from ..models._decoder import Decoder
 from ..models._families import FAMILIES
+from ..models._sliced_decoder import SlicedDecoder
 from . import _cache, _inspection, _linear, _tokens, _watch
 from ._families import precision_of
 from ._placement import group_of
 from ._shard import shard_experts
+from ._slices import UnsliceableError, collective, slices_of
 from ._step import Step, count_chunks
 from ._tokens import Tokens, UnusualError
 
@@ -113,7 +115,8 @@ class Forward:
             return reason
         precision = precision_of(model)
         try:
-            decoder = Decoder(model, self._group, precision)
+            kind = SlicedDecoder if self._slices else Decoder
+            decoder = kind(model, self._group, precision)
             program = FAMILIES[type(model).__name__].build(decoder)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             return f"its graph cannot be built: {error}"
@@ -123,7 +126,8 @@ class Forward:
         """The graph of the model as it is now, or the reason why there is none."""
         with self._lock:
             if self._snapshot is None or not self._snapshot.holds():
-                self._snapshot, self._group = None, group_of(self._model)
+                self._snapshot, self._slices = None, slices_of(self._model)
+                self._group = self._slices.group if self._slices else group_of(self._model)
                 self._names = list(inspect.signature(self.__wrapped__).parameters)
                 self._step = self._build()
                 self._snapshot = _inspection.Snapshot(self._model)
@@ -132,7 +136,9 @@ class Forward:
     def _check_call(self, call: dict[str, Any]) -> None:
         model = self._model
         if torch.is_grad_enabled() and (
-            any(each.requires_grad for each in model.parameters()) or _cache.learns(call.get(CACHE))
+            any(each.requires_grad for each in model.parameters())
+            or _cache.learns(call.get(CACHE))
+            or (self._slices and model.training)
         ):
             raise UnusualError("the call needs gradients")
         if _linear.is_watched() or torch.is_autocast_enabled("cpu"):
@@ -183,24 +189,29 @@ class Forward:
         own[0, group.rank()] = chunks
         return [int(each) for each in self._vote(own).flatten().tolist()]
 
+    def _plan_or_reason(self, step: Step | str, args: Any, call: dict[str, Any]) -> _Plan | str:
+        if len(args) > len(self._names) - 1 or call.keys() & self._names[: len(args)]:
+            return "its arguments do not fit"
+        call.update(zip(self._names, args, strict=False))
+        if "past_key_values" in call and CACHE not in call:
+            call[CACHE] = call.pop("past_key_values")
+        try:
+            return step if isinstance(step, str) else self._plan(step, call)
+        except UnusualError as reason:
+            return str(reason)
+
     def _choose(self, args: Any, call: dict[str, Any]) -> tuple[_Plan | str, int]:
         step = self.step()
-        plan: _Plan | str
         try:
-            if len(args) > len(self._names) - 1 or call.keys() & self._names[: len(args)]:
-                raise UnusualError("its arguments do not fit")
-            call.update(zip(self._names, args, strict=False))
-            if "past_key_values" in call and CACHE not in call:
-                call[CACHE] = call.pop("past_key_values")
-            plan = step if isinstance(step, str) else self._plan(step, call)
-        except UnusualError as reason:
-            plan = str(reason)
+            plan = self._plan_or_reason(step, args, call)
+            if self._slices and isinstance(plan, str):
+                raise UnsliceableError(plan)
         except Exception as error:
             if self._group is not None:
                 Placement(self._group).workspace().refuse(str(error))
             raise
         chunks = [0 if isinstance(plan, str) else count_chunks(plan.tokens)]
-        if self._group is not None and type(self._model).__name__ in FAMILIES:
+        if self._group is not None and not self._slices and type(self._model).__name__ in FAMILIES:
             chunks = self._agree(chunks[0])
         if 0 in chunks and not isinstance(plan, str):
             plan = f"rank {chunks.index(0)} runs it"
@@ -209,7 +220,8 @@ class Forward:
     def _run(self, plan: _Plan, chunks: int, call: dict[str, Any]) -> Any:
         model, (batch, length) = self._model, call["input_ids"].shape
         plan.step.copies.refresh(is_decoding=length == 1 and plan.past > 0)
-        logits = plan.step.run(plan.tokens, plan.pages, chunks)
+        with collective():
+            logits = plan.step.run(plan.tokens, plan.pages, chunks, bool(self._slices))
         outputs = {"logits": logits.view(batch, -1, logits.shape[-1]), CACHE: plan.cache}
         if call.get("labels") is not None:
             extras = {k: call[k] for k in ("shift_labels", "num_items_in_batch") if k in call}
@@ -231,7 +243,8 @@ class Forward:
             self.last = _COMPILED
             return self._run_own_code(*args, **kwargs)
         call = dict(kwargs)
-        plan, chunks = self._choose(args, call)
+        with collective():
+            plan, chunks = self._choose(args, call)
         self.last = Path(False, plan) if isinstance(plan, str) else Path(True)
         if self.last.reason not in self._reasons:
             self._reasons.add(self.last.reason)

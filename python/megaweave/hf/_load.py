@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 from transformers import core_model_loading as loading
 from transformers.integrations.accelerate import accelerate_dispatch
 
+from .._workspace import Placement
 from ..experts._options import choose_precision
 from ..packed._piece import empty
 from ..sharding._modules import find_shards
@@ -27,6 +28,7 @@ from ._families import IMPLEMENTATION, PRECISION
 from ._offload import keep_experts_in_files, unlabel
 from ._packing import quantizing, read_packed
 from ._shard import shard_experts
+from ._slices import Slicer
 
 
 def _own_part(model: PreTrainedModel, checkpoint: dict[str, Any], mapping: Any) -> dict[str, Any]:
@@ -85,9 +87,9 @@ def _load_own(
 
 
 @contextlib.contextmanager
-def _taking_over(scheme: dict[str, Any], quantize: str | None, options: Any) -> Iterator[None]:
+def _taking_over(scheme: dict[str, Any], is_copied: bool, options: Any) -> Iterator[None]:
     """Moves the checkpoint's `quantization_config` into `scheme`, unless the caller has asked
-    transformers to deal with it. What is packed anew is read one tensor at a time."""
+    transformers to deal with it. What is packed anew or sliced is read one tensor at a time."""
     stock_choose, stock_open = modeling_utils.get_hf_quantizer, modeling_utils.safe_open  # type: ignore[attr-defined]
 
     def choose(config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,14 +103,14 @@ def _taking_over(scheme: dict[str, Any], quantize: str | None, options: Any) -> 
         return stock_choose(config, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def open_file(*args: Any, **kwargs: Any) -> Any:
-        if "backend" in kwargs and (quantize or scheme.get("quant_method", "mxfp4") != "mxfp4"):
+        if "backend" in kwargs and (is_copied or scheme.get("quant_method", "mxfp4") != "mxfp4"):
             kwargs["backend"] = "pread"
         return stock_open(*args, **kwargs)
 
     with (
         mock.patch.object(modeling_utils, "get_hf_quantizer", choose),
         mock.patch.object(modeling_utils, "safe_open", open_file),
-        mock.patch.dict(os.environ, {"HF_DEACTIVATE_ASYNC_LOAD": "1"} if quantize else {}),
+        mock.patch.dict(os.environ, {"HF_DEACTIVATE_ASYNC_LOAD": "1"} if is_copied else {}),
     ):
         yield
 
@@ -131,6 +133,20 @@ def load_sharded(
 
     Like from_pretrained, it must not run beside another load in the same process.
     """
+    return load_checkpoint(
+        name_or_path, ep_group, None, quantize, precision, model_class, **options
+    )
+
+
+def load_checkpoint(
+    name_or_path: str | os.PathLike[str],
+    ep_group: dist.ProcessGroup | None,
+    slices: Placement | None,
+    quantize: str | None,
+    precision: str | None,
+    model_class: Any = AutoModelForCausalLM,
+    **options: Any,
+) -> Any:
     stock = loading.convert_and_load_state_dict_in_model
     scheme: dict[str, Any] = {}
     choose_precision(precision, True)
@@ -141,6 +157,7 @@ def load_sharded(
         model: PreTrainedModel, state_dict: dict[str, Any], load_config: Any, **rest: Any
     ) -> Any:
         shard_experts(model, ep_group)
+        slicer = Slicer(model, slices)
         if (scheme or quantize) and set(map(str, (load_config.device_map or {}).values())) - {
             "cpu"
         }:
@@ -148,9 +165,11 @@ def load_sharded(
         for module in model.modules() if precision else ():
             setattr(module, PRECISION, precision)
         packed = (
-            read_packed(model, state_dict, load_config.weight_mapping, scheme) if scheme else {}
+            read_packed(model, state_dict, load_config.weight_mapping, scheme, slicer)
+            if scheme
+            else {}
         )
-        with quantizing(model, quantize):
+        with quantizing(model, quantize), slicer.layers():
             if is_sharded:
                 result = _load_own(stock, model, state_dict, load_config, **rest)
             else:
@@ -175,9 +194,10 @@ def load_sharded(
     with (
         mock.patch.object(modeling_utils, stock.__name__, load),
         mock.patch.object(modeling_utils, "accelerate_dispatch", dispatch),
-        _taking_over(scheme, quantize, options),
+        _taking_over(scheme, bool(quantize or slices), options),
     ):
         result = model_class.from_pretrained(name_or_path, **options)
     # Some ways of loading pass that function by, and a quantiser may have changed the modules.
-    shard_experts(result[0] if isinstance(result, tuple) else result, ep_group)
+    model = shard_experts(result[0] if isinstance(result, tuple) else result, ep_group)
+    Slicer(model, slices).finish()
     return result

@@ -9,8 +9,9 @@ from typing import Any
 import torch.distributed as dist
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from ._fuse import fuse
-from ._load import load_sharded
+from ._fuse import fuse, path_of
+from ._load import load_checkpoint
+from ._slices import UnsliceableError, placement_for, slices_of
 
 Source = str | os.PathLike[str]
 
@@ -55,21 +56,29 @@ def load(
     """`load_sharded` and then `fuse`. It also reads a GGUF file: by its path, or as the `gguf_file`
     of a folder or of a repository on the Hub. Its weights stay mapped from the file.
 
-    For a folder with a PEFT adapter, it loads the base model so, and returns a PeftModel."""
-    if placement != "experts":
-        raise ValueError(f'placement is {placement!r}; the only one is "experts"')
+    For a folder with a PEFT adapter, it loads the base model so, and returns a PeftModel.
+
+    With `placement="slices"`, each rank holds some rows of every matrix, and all serve the same
+    requests, for inference only."""
+    if placement not in ("experts", "slices"):
+        raise ValueError(f'placement is {placement!r}; it must be "experts" or "slices"')
     if base := _base_of_adapter(name_or_path):
         from peft import PeftModel
 
-        model = load(base, ep_group, quantize=quantize, precision=precision, **options)
-        return PeftModel.from_pretrained(model, os.fspath(name_or_path))
-    name_or_path, is_gguf = _locate(name_or_path, options)
-    if is_gguf:
-        from ._gguf.model import load_model
+        options |= {"quantize": quantize, "precision": precision, "placement": placement}
+        result = PeftModel.from_pretrained(load(base, ep_group, **options), os.fspath(name_or_path))
+    else:
+        name_or_path, is_gguf = _locate(name_or_path, options)
+        ranks = (None, placement_for(ep_group)) if placement == "slices" else (ep_group, None)
+        if is_gguf:
+            from ._gguf.model import load_model
 
-        return fuse(load_model(name_or_path, ep_group, quantize, precision, options))
-    result = load_sharded(name_or_path, ep_group, quantize=quantize, precision=precision, **options)
-    fuse(result[0] if isinstance(result, tuple) else result)
+            result = load_model(name_or_path, *ranks, quantize, precision, options)
+        else:
+            result = load_checkpoint(name_or_path, *ranks, quantize, precision, **options)
+    model = fuse(result[0] if isinstance(result, tuple) else result)
+    if any(map(slices_of, model.modules())) and (reason := path_of(model).reason):
+        raise UnsliceableError(reason)
     return result
 
 

@@ -15,10 +15,12 @@ from transformers import core_model_loading as loading
 from .. import _storage
 from ..packed._piece import Piece
 from ..packed._tensor import PackedTensor, wrap
+from ..sharding._slice import RowSlice
 from ..sharding._tensor import ExpertShard, is_packed
 from ._checkpoint import Stored, take_packed
 from ._families import parameter_names, precision_of, uses_interface
 from ._placement import placement_of
+from ._slices import Slicer
 
 # A layer with fewer outputs decides something, as a router does, and costs next to nothing.
 _MIN_OUTPUTS = 32
@@ -97,7 +99,11 @@ def _read_parameter(module: Any, old: Tensor, sources: list[list[Stored]]) -> nn
 
 
 def read_packed(
-    model: PreTrainedModel, checkpoint: dict[str, Any], mapping: Any, scheme: dict[str, Any]
+    model: PreTrainedModel,
+    checkpoint: dict[str, Any],
+    mapping: Any,
+    scheme: dict[str, Any],
+    slicer: Slicer,
 ) -> dict[str, nn.Parameter]:
     """The parameters that stay packed, by name. `checkpoint` keeps what the others need."""
     expected = model.state_dict()
@@ -135,10 +141,10 @@ def read_packed(
         patterns = rules[next(iter(series))].source_patterns if None not in series else [None]
         if missing := [each for each in patterns if each not in series]:
             raise ValueError(f"{target} is only partly packed: the checkpoint lacks such {missing}")
-        module = model.get_submodule(target.rpartition(".")[0])
-        parameters[target] = _read_parameter(
-            module, expected[target], [series[p] for p in patterns]
-        )
+        path, _, name = target.rpartition(".")
+        module = model.get_submodule(path)
+        whole = _read_parameter(module, expected[target], [series[p] for p in patterns])
+        parameters[target] = slicer.cut(module, name, whole)
     return parameters
 
 
@@ -155,7 +161,7 @@ def quantizing(model: PreTrainedModel, format: str | None) -> Iterator[None]:
         if module not in paths or not takes_packed(module, name):
             return None
         values = parameter._local if isinstance(parameter, ExpertShard) else parameter.detach()
-        if is_packed(values) or values.is_meta:
+        if is_packed(values) or values.is_meta or isinstance(values, RowSlice):
             return None
         if paths[module].endswith((".gate", ".router")) or not is_worth_packing(values.shape):
             return None

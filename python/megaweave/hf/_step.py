@@ -1,5 +1,6 @@
 """Runs a model's graph on a table of tokens and a cache: one launch for each chunk of them."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from .._launch import FLOATS
 from ..graph import Program
 from ..models._adapters import TransposedCopies
 from ..packed._piece import FLOAT_FORMATS
+from ..sharding._slice import RowSlice
 from ..sharding._tensor import ExpertShard
 from ._cache import PagedLayer, slots_for
 from ._tokens import Tokens
@@ -26,12 +28,19 @@ def count_chunks(tokens: Tokens) -> int:
 def _cache_dtype(model: Any, precision: str | None) -> torch.dtype:
     """The model's own. Beside activations of 8 bits, 16 are enough."""
     weights = [
-        each._local if isinstance(each, ExpertShard) else each for each in model.parameters()
+        each._local if isinstance(each, ExpertShard | RowSlice) else each
+        for each in model.parameters()
     ]
     formats = {piece.format for each in weights for piece in getattr(each, "_pieces", ())}
     is_rounded = precision in (None, "int8") and formats - {"fp8", *FLOAT_FORMATS}
     dtype: torch.dtype = model.dtype
     return torch.float16 if is_rounded and dtype == torch.float32 else dtype
+
+
+def _describe(tokens: Tokens) -> bytes:
+    tables = tokens.ids, tokens.positions, tokens.slots, tokens.sequences, tokens.kept
+    checksum = zlib.crc32(b"".join(each.tobytes() for each in tables))
+    return f"an input of {len(tokens.ids)} tokens with checksum {checksum:08x}".encode()
 
 
 class Step:
@@ -76,8 +85,11 @@ class Step:
             self._arguments[len(self._views) + index] = _abi.Argument(number, view)
         self._bound = places
 
-    def run(self, tokens: Tokens, pages: list[Tensor], chunks: int) -> Tensor:
-        """The logits of the kept tokens. Other ranks may need more `chunks` than this one."""
+    def run(self, tokens: Tokens, pages: list[Tensor], chunks: int, is_shared: bool) -> Tensor:
+        """The logits of the kept tokens. Other ranks may need more `chunks` than this one.
+
+        If the tokens are shared, the ranks compare them."""
+        terms = _describe(tokens) if is_shared else None
         slots = tokens.slots
         if pages[0].shape[1] > 1:
             slots = slots + (tokens.sequences * pages[0].shape[2])[:, None]
@@ -95,6 +107,6 @@ class Step:
                 self._views[-1].data = logits.data_ptr() + done * self._logits * logits.itemsize
                 self._views[-1].rows = len(kept)
                 self._pass_caches(pages)
-                self.program._launch(self._arguments)
+                self.program._launch(self._arguments, terms)
             done += len(kept)
         return logits

@@ -1,11 +1,13 @@
 """PEFT's LoRA layers, as the modules that they wrap and the factors that they add."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from megaweave.graph import Adapter
+from megaweave.sharding._slice import RowSlice
 
 LAYERS = "peft.tuners.lora.layer"
 
@@ -18,11 +20,17 @@ class TransposedCopies:
     def __init__(self) -> None:
         self._sources: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._rows: list[Any] = []
         self._versions: list[int] | None = None
 
-    def add(self, source: Tensor) -> Tensor:
+    def add(self, source: Tensor, weight: Tensor) -> Tensor:
+        """It has the outputs that this rank has of the `weight` that it adapts."""
+        rows = (
+            [row for run in weight._runs for row in run] if isinstance(weight, RowSlice) else None
+        )
         with torch.inference_mode(False):
-            self._copies.append(source.new_empty(source.shape[::-1]).T)
+            self._copies.append(source.new_empty(source.shape[1], len(rows or source)).T)
+            self._rows.append(torch.tensor(rows, device="cpu") if rows else slice(None))
         self._sources.append(source)
         return self._copies[-1]
 
@@ -30,8 +38,8 @@ class TransposedCopies:
         """A write through `.data` leaves no trace, so only steps of decoding trust the versions."""
         versions = [each._version for each in self._sources if not each.is_inference()]
         if versions != self._versions or not is_decoding:
-            for source, copy in zip(self._sources, self._copies, strict=True):
-                copy.copy_(source.detach())
+            for source, rows, copy in zip(self._sources, self._rows, self._copies, strict=True):
+                copy.copy_(source.detach()[rows])
             self._versions = versions
 
 
@@ -41,12 +49,12 @@ class Factors(NamedTuple):
     scale: float
     experts: int  # Or 0.
 
-    def by_expert(self, copies: TransposedCopies | None = None) -> Adapter:
+    def by_expert(self, copy: Callable[[Tensor], Tensor] = lambda b: b) -> Adapter:
         """Views [E, rank, inputs] and [E, outputs, rank]. Shards have those axes already."""
         a, b = self.a.weight, self.b.weight
         if a.dim() == 3:
             return Adapter(a, b.mT, self.scale)
-        b = (copies.add(b) if copies else b).unflatten(1, (-1, self.experts)).permute(2, 0, 1)
+        b = copy(b).unflatten(1, (-1, self.experts)).permute(2, 0, 1)
         return Adapter(a.unflatten(0, (self.experts, -1)), b, self.scale)
 
 

@@ -15,6 +15,7 @@ from megaweave.models._adapters import (
     is_wrapper,
 )
 from megaweave.packed._tensor import wrap
+from megaweave.sharding._slice import RowSlice, local_of
 from megaweave.sharding._tensor import ExpertShard
 
 # One of transformers' modules. Those of different families share attributes, but no base class.
@@ -34,6 +35,12 @@ def _activation(module: Module) -> str:
     if name not in _ACTIVATIONS:
         raise ValueError(f"no node has the activation {name}")
     return _ACTIVATIONS[name]
+
+
+def _transposed(weight: Tensor) -> Tensor:
+    if isinstance(weight, RowSlice):
+        return RowSlice(weight, weight._local.mT, weight._runs, weight._gathered)
+    return weight.mT
 
 
 def _gate_and_up(gate_up: Tensor) -> list[Tensor]:
@@ -98,9 +105,10 @@ class Decoder(Graph):
         for index, (a, b, own_scale, _) in enumerate(active(module)):
             low = self.linear(x, a.weight, a.bias, name=f"{name}.lora_A.{index}")
             terms = {"scale": scale * own_scale, "addend": addend, **options}
-            addend = self.linear(
-                low, self.copies.add(b.weight), b.bias, name=f"{name}.lora_B.{index}", **terms
-            )
+            copy = self.copies.add(b.weight, weight := base_of(module).weight)
+            if isinstance(weight, RowSlice):
+                copy = RowSlice(b.weight, copy, weight._runs, weight._gathered)
+            addend = self.linear(low, copy, b.bias, name=f"{name}.lora_B.{index}", **terms)
         return addend
 
     def dense(self, x: Value, linear: Module, **options: Any) -> Value:
@@ -124,19 +132,27 @@ class Decoder(Graph):
         h, module = self.rms(self.x, layer.input_layernorm), layer.self_attn
         return [self.dense(h, each) for each in (module.q_proj, module.k_proj, module.v_proj)]
 
+    def heads(self) -> tuple[int, int]:
+        """How many this rank has of the queries and of the keys."""
+        return self.config.num_attention_heads, self.config.num_key_value_heads
+
+    def own_heads(self, q: Value, k: Value) -> tuple[Value, Value]:
+        return q, k
+
+    def all_heads(self, own: Value) -> Value:
+        return own
+
     def attend(
         self, module: Module, q: Value, k: Value, v: Value | None, scale: float = 1, **options: Any
     ) -> None:
         """Adds `scale` times the result to the stream. Only the kept rows leave the last layer."""
-        name, heads = self.name(module), self.config.num_attention_heads
-        options.setdefault("key_heads", heads // module.num_key_value_groups)
-        result = self.attention(
-            q, k, v, self.slots, heads=heads, scale=module.scaling, name=name, **options
-        )
+        options.setdefault("key_heads", self.heads()[1])
+        options |= {"heads": self.heads()[0], "scale": module.scaling, "name": self.name(module)}
+        result = self.attention(q, k, v, self.slots, **options)
         if self.is_last:
             result = self.embedding(self.kept, result, name="kept results")
             self.x = self.embedding(self.kept, self.x, name="kept rows")
-        self.x = self.dense(result, module.o_proj, scale=scale, addend=self.x)
+        self.x = self.dense(self.all_heads(result), module.o_proj, scale=scale, addend=self.x)
 
     def self_attention(self, layer: Module, has_norms: bool = False, **options: Any) -> None:
         module = layer.self_attn
@@ -156,10 +172,10 @@ class Decoder(Graph):
         self.x = self.dense(inner, mlp.down_proj, row_logits=row_logits, addend=self.x)
 
     def _adapter(self, experts: Module, parameter: str) -> Adapter | None:
-        found = active(experts, parameter)
+        found, weight = active(experts, parameter), getattr(base_of(experts), parameter)
         if len(found) > 1:
             raise ValueError("its experts have several active adapters")
-        return found[0].by_expert(self.copies) if found else None
+        return found[0].by_expert(lambda b: self.copies.add(b, weight)) if found else None
 
     def routed(
         self, h: Value, router: Module, experts: Module, routing: dict[str, Any], **options: Any
@@ -170,9 +186,9 @@ class Decoder(Graph):
         options["name"] = self.name(experts, *_MATRICES)
         options["adapters"] = [self._adapter(experts, each) for each in _MATRICES]
         experts = base_of(experts)
-        gate_up, down = experts.gate_up_proj, experts.down_proj
+        gate_up, down = local_of(experts.gate_up_proj), experts.down_proj
         if experts.is_transposed:
-            gate_up, down = gate_up.mT, down.mT
+            gate_up, down = gate_up.mT, _transposed(down)
         options["interleaved"] = not experts.is_concatenated
         if "activation" not in options:
             options["activation"] = _activation(experts)

@@ -64,8 +64,9 @@ def olmoe(d: Decoder) -> Program:
     for layer in d.layers():
         module, size = layer.self_attn, layer.self_attn.head_dim
         q, k, v = d.project(layer)
-        q = d.rotate(d.rms(q, module.q_norm), size, None, "queries", limit=limit)
-        k = d.rotate(d.rms(k, module.k_norm), size, None, "keys", limit=limit)
+        q, k = d.own_heads(d.rms(q, module.q_norm), d.rms(k, module.k_norm))
+        q = d.rotate(q, size, None, "queries", limit=limit)
+        k = d.rotate(k, size, None, "keys", limit=limit)
         if limit is not None:
             v = d.rope(v, None, size, limit=limit, name="self_attn.values")
         d.attend(module, q, k, v)

@@ -5,12 +5,12 @@
 mw_linear_options mw_ffn_options(const mw_ffn *ffn, mw_source first, mw_source second)
 {
     int64_t matrices = ffn->activation.kind == MW_RELU2 ? 2 : 3;
-    mw_tiling tiling = {.row_work =
-                            (double)(matrices * ffn->hidden_size) * (double)ffn->intermediate_size,
+    double work = (double)(matrices * ffn->hidden_size) * (double)ffn->intermediate_size;
+    mw_tiling tiling = {.row_work = work / (double)mw_max(1, ffn->slices),
                         .trailing = ffn->gradients[FFN_GATE_UP],
                         .background = ffn->background};
     return (mw_linear_options){.common = {tiling, {first, second}},
-                               .is_slice = true,
+                               .is_wider = true,
                                .first_expert = ffn->first_expert,
                                .after = ffn->after};
 }
@@ -44,6 +44,7 @@ mw_status mw_ffn_add_forward(mw_graph *graph, const mw_ffn *ffn)
 {
     mw_linear_spec gate_up = gate_up_of(ffn, "gate_up", ffn->saved);
     gate_up.out = ffn->hidden;
+    gate_up.sliced_columns = ffn->slices ? ffn->intermediate_size : 0;
     gate_up.row_logits = ffn->row_logits;
     mw_linear_options options = reading(ffn, ffn->x);
     options.rounds_once = true;
@@ -55,9 +56,9 @@ mw_status mw_ffn_add_forward(mw_graph *graph, const mw_ffn *ffn)
                            .out = ffn->result,
                            .precision = ffn->precision};
     down.addend = ffn->weights[FFN_DOWN_A] ? ffn->result : 0;
-    MW_TRY(mw_ffn_add_adapter(graph, ffn, FFN_DOWN_A, (mw_source){ffn->hidden}, &(mw_tensor){0},
+    MW_TRY(mw_ffn_add_adapter(graph, ffn, FFN_DOWN_A, (mw_source){gate_up.out}, &(mw_tensor){0},
                               &down.addend));
-    return mw_linear_add(graph, &down, reading(ffn, (mw_source){ffn->hidden}));
+    return mw_linear_add(graph, &down, reading(ffn, (mw_source){gate_up.out}));
 }
 
 static mw_status add_transposed(mw_graph *graph, const char *name, mw_tensor weight, mw_tensor out,

@@ -24,6 +24,9 @@ typedef struct mw_ffn {
     int64_t hidden_size, intermediate_size;
     mw_activation activation; /* With its defaults filled in. */
     bool interleaved, background;
+    /* Forward only: the ranks with slices, or 0. It then makes `hidden` itself, and `result` has
+     * this rank's columns. */
+    int slices;
     mw_precision precision;
     int64_t first_expert;
     float adapter_scales[2]; /* Forward only. 0: 1. */

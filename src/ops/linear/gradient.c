@@ -106,9 +106,9 @@ mw_status mw_linear_add_gradient(mw_graph *graph, const char *name, mw_tensor ou
     mw_tiling *tiling = &p.common.tiling;
     mw_access accesses[ACCESSES] = {[OUT] = {out, MW_UPDATE}, [AFTER] = mw_whole(options.after)};
     MW_TRY(mw_linear_bounds(graph, mw_source_index(sources[1]), &spec, &tiling->bounds));
-    MW_TRY(mw_source_declare(graph, sources[0], p.outputs, options.is_slice, MW_AXIS_WHOLE,
+    MW_TRY(mw_source_declare(graph, sources[0], p.outputs, options.is_wider, MW_AXIS_WHOLE,
                              accesses + OUTPUTS));
-    MW_TRY(mw_source_declare(graph, sources[1], p.inputs, options.is_slice, MW_AXIS_WHOLE,
+    MW_TRY(mw_source_declare(graph, sources[1], p.inputs, options.is_wider, MW_AXIS_WHOLE,
                              accesses + INPUTS));
     if (!tiling->bounds || tiling->row_work == 0)
         tiling->row_work = (double)p.outputs * (double)p.inputs;

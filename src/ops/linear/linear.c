@@ -3,6 +3,7 @@
 
 #include "megaweave/stages.h"
 #include "ops/activation.h"
+#include "ops/collective/slices.h"
 #include "ops/linear/product.h"
 
 static mw_status read_weight(mw_graph *graph, const char *use, mw_tensor tensor,
@@ -55,16 +56,19 @@ static mw_status check_rows(mw_graph *graph, mw_linear_spec *spec, const mw_line
     int64_t columns = p->shape.columns;
     if (spec->out == in)
         return mw_fail(MW_ERROR_ARGUMENT, "a product cannot overwrite its input");
-    if (!options->only_pre_activation)
+    if (p->is_sliced)
+        MW_TRY(mw_slice_output(graph, options->is_wider ? "hidden" : spec->name, in,
+                               spec->sliced_columns, &spec->out));
+    else if (!options->only_pre_activation)
         MW_TRY(mw_node_output(graph, spec->name, in, MW_ANY_DTYPE,
-                              options->is_slice && spec->out ? 0 : columns, &spec->out));
+                              options->is_wider && spec->out ? 0 : columns, &spec->out));
     MW_TRY(mw_node_rows(graph, "pre_activation", spec->pre_activation, in, MW_FLOAT32,
                         columns * p->shape.halves));
     MW_TRY(mw_node_rows(graph, "the adapter's output", options->update, in, MW_FLOAT32,
                         columns * p->shape.halves));
     MW_TRY(mw_node_rows(graph, "row_logits", spec->row_logits, in, MW_FLOAT32, 1));
     return mw_node_rows(graph, "addend", spec->addend, in, MW_ANY_DTYPE,
-                        options->is_slice ? 0 : columns);
+                        options->is_wider ? 0 : mw_max(columns, spec->sliced_columns));
 }
 
 static mw_access by_tiles(mw_tensor tensor, mw_access_mode mode)
@@ -80,8 +84,9 @@ static mw_status add_stage(mw_graph *graph, const mw_linear_spec *spec,
     mw_tensor_spec out = {0};
     mw_span span = p->common.tiling.bounds ? MW_OWN : MW_ALL;
     bool accumulates = spec->addend && spec->addend == spec->out;
+    mw_access_mode writing = p->is_sliced ? MW_SEND : MW_WRITE;
     mw_access accesses[PRODUCT_ACCESSES] = {
-        [PRODUCT_OUT] = by_tiles(spec->out, accumulates ? MW_UPDATE : MW_WRITE),
+        [PRODUCT_OUT] = by_tiles(spec->out, accumulates ? MW_UPDATE : writing),
         [PRODUCT_GATES] = mw_by_rows(spec->pre_activation, MW_WRITE),
         [PRODUCT_UPS] = mw_by_rows(spec->pre_activation, MW_WRITE),
         [PRODUCT_WEIGHT] = {spec->weight, MW_READ, span},
@@ -92,7 +97,7 @@ static mw_status add_stage(mw_graph *graph, const mw_linear_spec *spec,
         [PRODUCT_LOGITS] = mw_by_rows(spec->row_logits, MW_READ),
         [PRODUCT_QUANTIZED] = mw_whole(p->common.quantized),
         [PRODUCT_UPDATE] = mw_by_rows(p->update, MW_READ)};
-    MW_TRY(mw_source_declare(graph, p->common.sources[0], p->shape.k_size, options->is_slice,
+    MW_TRY(mw_source_declare(graph, p->common.sources[0], p->shape.k_size, options->is_wider,
                              MW_AXIS_ROWS, accesses + PRODUCT_IN));
     MW_TRY(mw_node_operand(graph, "in", accesses[PRODUCT_IN].tensor, 0, 0, &in));
     if (spec->out)
@@ -129,12 +134,16 @@ mw_status mw_linear_add(mw_graph *graph, mw_linear_spec *spec, mw_linear_options
                                      .max_columns = options.max_columns},
                            .scale = spec->scale != 0 ? spec->scale : 1,
                            .precision = spec->precision,
-                           .transposed = spec->transposed};
+                           .transposed = spec->transposed,
+                           .is_sliced = spec->sliced_columns != 0};
     MW_TRY(mw_check_range("precision", spec->precision, 0, MW_PRECISION_BFLOAT16));
     mw_tiling *tiling = &p.common.tiling;
     MW_TRY(mw_node_vector(graph, "bias", spec->bias, weight.experts,
                           p.shape.columns * (spec->interleaved && spec->up_weight ? 2 : 1)));
     MW_TRY(read_activation(graph, spec, &weight, &p));
+    if (p.is_sliced)
+        MW_TRY(mw_slice_read(graph, spec->sliced_columns, MW_SLICE_GRAIN, p.shape.columns,
+                             &p.first_column));
     MW_TRY(mw_linear_bounds(graph, mw_source_index(p.common.sources[0]), &weight, &tiling->bounds));
     MW_TRY(check_rows(graph, spec, &options, &p));
     if (tiling->bounds && spec->out)

@@ -32,7 +32,7 @@ typedef struct mw_linear_common {
 
 typedef struct mw_linear_options {
     mw_linear_common common;
-    bool is_slice;  /* The input and the output may have more columns than the weight needs. */
+    bool is_wider;  /* The input and the output may have more columns than the weight needs. */
     bool keeps_cut; /* A dense product has a group for each part of its input. */
     bool only_pre_activation;
     bool rounds_once; /* If the precision names 8 bits, a stage rounds the input. */
@@ -69,7 +69,7 @@ static inline mw_tensor mw_source_index(mw_source source)
 }
 
 /* Checks that it has `columns` from its first on, and fills in its MW_SOURCE_ACCESSES. */
-mw_status mw_source_declare(mw_graph *graph, mw_source source, int64_t columns, bool is_slice,
+mw_status mw_source_declare(mw_graph *graph, mw_source source, int64_t columns, bool is_wider,
                             mw_axis row_axis, mw_access *accesses);
 
 /* For a task, whose access number `access` is the first of those. */

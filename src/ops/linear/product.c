@@ -6,6 +6,7 @@
 
 #include "formats/weight.h"
 #include "kernels/gemm/gemm.h"
+#include "ops/collective/slices.h"
 
 enum {
     /* Floats between rows of sums in scratch, so that they fall into different cache sets. */
@@ -183,7 +184,7 @@ static mw_status run(const mw_task *task)
         add_late_terms(task, gemm.kernels, &o, sums, stride, spare);
     if (o.out.data)
         finish_rows(task, gemm.kernels, &o, sums, stride, spare);
-    return MW_OK;
+    return p->is_sliced ? mw_slice_send(task, p->out, &o.out) : MW_OK;
 }
 
 /* Whether the weight's stored rows lie along the product's columns. */
@@ -215,7 +216,9 @@ static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region 
 {
     const mw_product_params *p = task->params;
     const mw_source *source = &p->common.sources[0];
-    if (access == PRODUCT_GATES || access == PRODUCT_UPS) {
+    if (access == PRODUCT_OUT || access == PRODUCT_ADDEND) {
+        region->column += p->first_column;
+    } else if (access == PRODUCT_GATES || access == PRODUCT_UPS) {
         int64_t half = access == PRODUCT_UPS && p->shape.halves == 2;
         region->columns = task->piece.columns;
         region->column = p->interleaved ? 2 * task->piece.column + half * region->columns

@@ -25,10 +25,11 @@ typedef struct mw_product_params {
     mw_linear_common common;
     mw_product_shape shape;
     mw_activation activation;
+    int64_t first_column; /* Of a slice, in the output and the addend. */
     float scale;
     mw_precision precision;
     mw_tensor out, pre_activation, weight, up_weight, addend, row_logits, update;
-    bool is_activated, interleaved, transposed;
+    bool is_activated, interleaved, transposed, is_sliced;
     bool joins_terms; /* Gate and up have a weight each, but their bias and update are interleaved.
                        */
 } mw_product_params;

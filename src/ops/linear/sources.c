@@ -4,7 +4,7 @@
 #include "megaweave/adapter.h"
 #include "ops/linear/linear.h"
 
-mw_status mw_source_declare(mw_graph *graph, mw_source source, int64_t columns, bool is_slice,
+mw_status mw_source_declare(mw_graph *graph, mw_source source, int64_t columns, bool is_wider,
                             mw_axis row_axis, mw_access *accesses)
 {
     mw_tensor_spec spec;
@@ -13,7 +13,7 @@ mw_status mw_source_declare(mw_graph *graph, mw_source source, int64_t columns, 
     accesses[2] = (mw_access){.tensor = source.others};
     if (!source.tensor)
         return MW_OK;
-    MW_TRY(mw_node_rows(graph, "in", source.tensor, 0, MW_ANY_DTYPE, is_slice ? 0 : columns));
+    MW_TRY(mw_node_rows(graph, "in", source.tensor, 0, MW_ANY_DTYPE, is_wider ? 0 : columns));
     MW_TRY(mw_node_operand(graph, "in", source.tensor, 0, 0, &spec));
     return mw_check_range("the input's columns", spec.columns, source.first_column + columns,
                           INT32_MAX);

@@ -1,12 +1,13 @@
 /* At home: each token's results, from this rank and from others, summed in slot order. Scratch
  * holds an address and a float for each of the K slots and the addend. */
+#include "ops/collective/slices.h"
 #include "ops/linear/tiler.h"
 #include "ops/moe/cuda/jobs.h"
 #include "ops/moe/tasks.h"
 #include "ops/moe/traffic.h"
 
-static void sum_results(const mw_task *task, const mw_kernels *kernels, int64_t token,
-                        const int64_t *positions)
+static mw_status sum_results(const mw_task *task, const mw_kernels *kernels, int64_t token,
+                             const int64_t *positions)
 {
     const mw_moe_layer *layer = mw_moe_layer_of(task);
     const mw_moe_record *records = mw_moe_data(task, MOE_RECORDS);
@@ -20,11 +21,15 @@ static void sum_results(const mw_task *task, const mw_kernels *kernels, int64_t 
         weights[terms++] = layer->is_backward ? 1 : records[positions[k]].weight;
     }
     if (mw_moe_data(task, MOE_ADDEND)) {
-        rows[terms] = mw_view_row(mw_moe_view(task, MOE_ADDEND), token);
+        rows[terms] = (const float *)mw_view_row(mw_moe_view(task, MOE_ADDEND), token) +
+                      layer->shape.first_column;
         weights[terms++] = 1;
     }
     const mw_view *sum = mw_moe_view(task, MOE_SUM);
-    kernels->sum_rows(rows, weights, terms, sum->columns, mw_view_row(sum, token), sum->dtype);
+    const mw_view own = {(char *)mw_view_row(sum, token) + layer->shape.first_column * 4,
+                         sum->dtype, 1, layer->shape.columns};
+    kernels->sum_rows(rows, weights, terms, own.columns, own.data, own.dtype);
+    return layer->shape.slices ? mw_slice_send(task, layer->tensors[MOE_SUM], &own) : MW_OK;
 }
 
 static void gather_scores(const mw_task *task, const mw_kernels *kernels, int64_t token,
@@ -46,7 +51,7 @@ static mw_status combine(const mw_task *task)
     MW_TRY(mw_kernels_get(&kernels));
     for (int64_t token = tokens.row; token < tokens.row + tokens.rows; token++) {
         if (mw_moe_has_results(task))
-            sum_results(task, kernels, token, positions + token * top_k);
+            MW_TRY(sum_results(task, kernels, token, positions + token * top_k));
         if (mw_moe_has_scores(task))
             gather_scores(task, kernels, token, positions + token * top_k);
     }
@@ -58,7 +63,7 @@ static mw_cut cut(const mw_task *group)
     const mw_moe_shape *shape = &mw_moe_layer_of(group)->shape;
     bool is_wanted = mw_moe_has_results(group) || mw_moe_has_scores(group);
     return mw_cut_rows(group, is_wanted ? mw_moe_view(group, MOE_IDS)->rows : 0,
-                       shape->hidden * shape->top_k);
+                       shape->columns * shape->top_k);
 }
 
 static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region *region)

@@ -96,7 +96,9 @@ typedef struct mw_moe_shape {
     int32_t adapter_ranks[2];
     float adapter_scales[2];
     mw_precision precision;
-    int32_t rank, ranks;
+    int32_t rank, ranks;           /* Those that share the experts out. */
+    int32_t slices;                /* Or the ranks that each have a slice of all experts. */
+    int64_t first_column, columns; /* Of y, that this rank computes. */
 } mw_moe_shape;
 
 /* The parameters of every stage. */
@@ -164,6 +166,16 @@ MW_SHARED int64_t mw_moe_groups(const mw_moe_shape *shape)
 MW_SHARED const mw_moe_layer *mw_moe_layer_of(const mw_task *task)
 {
     return (const mw_moe_layer *)task->params;
+}
+
+MW_SHARED int mw_moe_rank(const mw_task *task)
+{
+    return mw_moe_layer_of(task)->shape.rank;
+}
+
+MW_SHARED int mw_moe_ranks(const mw_task *task)
+{
+    return mw_moe_layer_of(task)->shape.ranks;
 }
 
 MW_SHARED const mw_view *mw_moe_view(const mw_task *task, mw_moe_port port)

@@ -10,9 +10,10 @@ MW_SHARED void mw_moe_write_note(const mw_task *task, int rank, int64_t tokens)
 {
     const int64_t *starts = mw_moe_table(task, MOE_STARTS);
     int64_t *note = mw_moe_table(task, MOE_NOTE);
-    note[mw_moe_note_at(MOE_NOTE_TOKENS, task->ranks, rank)] = tokens;
-    note[mw_moe_note_at(MOE_NOTE_SLOTS, task->ranks, rank)] = starts[rank + 1] - starts[rank];
-    note[mw_moe_note_at(MOE_NOTE_NEEDS_X, task->ranks, 0)] = mw_moe_needs_x(task);
+    note[mw_moe_note_at(MOE_NOTE_TOKENS, mw_moe_ranks(task), rank)] = tokens;
+    note[mw_moe_note_at(MOE_NOTE_SLOTS, mw_moe_ranks(task), rank)] =
+        starts[rank + 1] - starts[rank];
+    note[mw_moe_note_at(MOE_NOTE_NEEDS_X, mw_moe_ranks(task), 0)] = mw_moe_needs_x(task);
 }
 
 /* The records that one rank has for this one, which are sorted by expert, and where their rows are
@@ -29,7 +30,7 @@ typedef struct mw_moe_source {
 
 MW_SHARED mw_moe_source mw_moe_source_of(const mw_task *task, int rank)
 {
-    bool is_home = rank == task->rank;
+    bool is_home = rank == mw_moe_rank(task);
     const int64_t *starts = mw_moe_table(task, MOE_STARTS) + rank;
     const mw_moe_peer *peers = (const mw_moe_peer *)mw_moe_data(task, MOE_PEERS);
     const mw_moe_record *records =
@@ -68,7 +69,7 @@ MW_SHARED int64_t mw_moe_list_row(const mw_moe_source *from, mw_moe_record recor
 MW_SHARED void mw_moe_list_segment(const mw_task *task, int64_t at, mw_moe_segment segment,
                                    int64_t tokens)
 {
-    if (task->ranks == 1)
+    if (mw_moe_ranks(task) == 1)
         return;
     ((mw_moe_segment *)mw_moe_data(task, MOE_SEGMENTS))[at] = segment;
     mw_moe_table(task, MOE_X_DUE)[at] = mw_moe_needs_x(task) ? tokens : 0;

@@ -2,6 +2,7 @@
  * dependencies follow from what each reads and writes. */
 #include "ops/moe/node.h"
 
+#include "ops/collective/slices.h"
 #include "ops/linear/feed_forward.h"
 #include "ops/moe/cuda/jobs.h"
 #include "ops/moe/cuda/scratch.h"
@@ -133,6 +134,7 @@ static mw_ffn ffn_of(const mw_moe_layer *layer)
         .intermediate_size = layer->shape.intermediate,
         .activation = layer->shape.activation,
         .interleaved = layer->shape.interleaved,
+        .slices = layer->shape.slices,
         .precision = layer->shape.precision,
         .first_expert = layer->shape.first_expert,
         .adapter_scales = {layer->shape.adapter_scales[0], layer->shape.adapter_scales[1]},
@@ -178,6 +180,9 @@ mw_status mw_moe_add_experts(mw_graph *graph, mw_moe_layer *layer, const mw_stag
     if (layer->tensors[MOE_ADDEND] == layer->tensors[MOE_SUM]) {
         s.writes[0] = s.reads[8] = MOE_NONE;
         s.updates[0] = MOE_SUM;
+    } else if (layer->shape.slices) {
+        s.writes[0] = MOE_NONE;
+        s.sends[0] = MOE_SUM;
     }
     mw_stage combine = add(graph, layer, &s, 0, false,
                            (mw_stage_spec){.groups = 1, .tile_table = layer->tensors[MOE_COMBINE]});
@@ -201,35 +206,49 @@ static mw_status read_weights(mw_graph *graph, const mw_experts_spec *spec, mw_m
     mw_tensor_spec down;
     mw_tensor_spec first;
     MW_TRY(mw_node_operand(graph, "down", spec->down, 0, 0, &down));
-    MW_TRY(mw_node_operand(graph, "gate_up", spec->gate_up, down.rows, 0, &first));
+    MW_TRY(
+        mw_node_operand(graph, "gate_up", spec->gate_up, spec->sliced ? 0 : down.rows, 0, &first));
     int64_t halves = spec->up || spec->activation.kind == MW_RELU2 ? 1 : 2;
-    MW_TRY(mw_check_range("the outputs of gate_up", first.rows, halves * down.columns,
-                          halves * down.columns));
+    if (!spec->sliced)
+        MW_TRY(mw_check_range("the outputs of gate_up", first.rows, halves * down.columns,
+                              halves * down.columns));
     for (size_t i = 0; i < sizeof weights / sizeof *weights; i++) {
         mw_tensor_spec each = down;
         if (weights[i])
             MW_TRY(mw_node_operand(graph, "a weight", weights[i], 0, 0, &each));
         if (!each.experts || each.experts != down.experts ||
-            (mw_graph_ranks(graph) > 1 && !each.sharded))
+            (mw_graph_ranks(graph) > 1 && !each.sharded == !spec->sliced))
             return mw_fail(MW_ERROR_ARGUMENT, "all its weights need the same `experts`, and on "
-                                              "several ranks they must be `sharded`");
+                                              "several ranks they must be `sharded` or `sliced`");
     }
     for (int i = 0; i < 2; i++) {
         mw_tensor_spec a;
         mw_tensor_spec b;
         if (!adapters[i].a && !adapters[i].b)
             continue;
-        MW_TRY(mw_node_operand(graph, "an adapter's a", adapters[i].a, i ? down.columns : down.rows,
-                               0, &a));
+        MW_TRY(mw_node_operand(graph, "an adapter's a", adapters[i].a,
+                               i ? down.columns : first.columns, 0, &a));
         MW_TRY(mw_node_operand(graph, "an adapter's b", adapters[i].b, a.rows, 0, &b));
         const int64_t outputs = i ? down.rows : first.rows * (spec->up ? 2 : 1);
         MW_TRY(mw_check_range("the outputs of an adapter", b.rows, outputs, outputs));
         options->adapter_ranks[i] = a.rows;
     }
-    options->hidden_size = down.rows;
+    options->hidden_size = first.columns;
     options->intermediate_size = down.columns;
     options->experts = down.experts;
     return MW_OK;
+}
+
+static mw_status add_output(mw_graph *graph, mw_experts_spec *spec, mw_moe_shape *shape)
+{
+    mw_tensor_spec down;
+    if (!spec->sliced)
+        return mw_node_output(graph, "y", spec->x, MW_ANY_DTYPE, shape->hidden, &spec->out);
+    MW_TRY(mw_node_operand(graph, "down", spec->down, 0, 0, &down));
+    shape->slices = mw_graph_ranks(graph);
+    shape->columns = down.rows;
+    MW_TRY(mw_slice_read(graph, shape->hidden, MW_SLICE_GRAIN, down.rows, &shape->first_column));
+    return mw_slice_output(graph, "y", spec->x, shape->hidden, &spec->out);
 }
 
 static mw_status add_node(mw_graph *graph, mw_experts_spec *spec)
@@ -247,13 +266,17 @@ static mw_status add_node(mw_graph *graph, mw_experts_spec *spec)
     mw_graph_expect(graph, spec->ids, 0, spec->x);
     mw_graph_expect(graph, spec->weights, 0, spec->x);
     MW_TRY(mw_node_rows(graph, "addend", spec->addend, spec->x, MW_FLOAT32, options.hidden_size));
-    MW_TRY(mw_node_output(graph, "y", spec->x, MW_ANY_DTYPE, options.hidden_size, &spec->out));
+    options.top_k = ids.columns;
+    mw_moe_shape shape;
+    MW_TRY(mw_moe_read_shape(&options, spec->sliced ? 0 : mw_graph_rank(graph),
+                             spec->sliced ? 1 : mw_graph_ranks(graph), &shape));
+    MW_TRY(add_output(graph, spec, &shape));
     const mw_tensor required[] = {spec->x, spec->ids, spec->weights, spec->out};
     for (size_t i = 0; i < sizeof required / sizeof *required; i++)
         MW_TRY(mw_node_required(graph, required[i]));
-    options.top_k = ids.columns;
 
-    mw_moe_layer layer = {.tensors = {[MOE_X] = spec->x,
+    mw_moe_layer layer = {.shape = shape,
+                          .tensors = {[MOE_X] = spec->x,
                                       [MOE_IDS] = spec->ids,
                                       [MOE_ROUTING] = spec->weights,
                                       [MOE_W1] = spec->gate_up,
@@ -266,7 +289,6 @@ static mw_status add_node(mw_graph *graph, mw_experts_spec *spec)
                                       [MOE_ADDEND] = spec->addend}};
     char terms[MW_MESSAGE_BYTES];
     mw_stage senders[MOE_SENDERS] = {0};
-    MW_TRY(mw_moe_read_shape(&options, mw_graph_rank(graph), mw_graph_ranks(graph), &layer.shape));
     for (int i = 0; i < 2; i++) {
         layer.tensors[MOE_A1 + 2 * i] = spec->adapters[i].a;
         layer.tensors[MOE_A1 + 2 * i + 1] = spec->adapters[i].b;

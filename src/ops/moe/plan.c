@@ -16,7 +16,7 @@ _Static_assert(sizeof(reader) <= MOE_PLAN_BYTES, "the stage has so much scratch 
 static int64_t open_readers(const mw_task *task, reader *readers)
 {
     int64_t rows = 0;
-    for (int rank = 0; rank < task->ranks; rank++) {
+    for (int rank = 0; rank < mw_moe_ranks(task); rank++) {
         readers[rank] = (reader){.source = mw_moe_source_of(task, rank)};
         rows += readers[rank].source.count;
     }
@@ -27,7 +27,7 @@ static int64_t open_readers(const mw_task *task, reader *readers)
 static int64_t list_expert(const mw_task *task, int64_t group, reader *readers, int64_t row)
 {
     int64_t expert = mw_moe_layer_of(task)->shape.first_expert + group;
-    for (int rank = 0; rank < task->ranks; rank++) {
+    for (int rank = 0; rank < mw_moe_ranks(task); rank++) {
         const mw_moe_source *from = &readers[rank].source;
         int64_t at = readers[rank].read;
         mw_moe_segment segment = {.row = row, .result = from->first_result + at};
@@ -36,7 +36,7 @@ static int64_t list_expert(const mw_task *task, int64_t group, reader *readers, 
             tokens = mw_max(tokens, mw_moe_list_row(from, from->records[at], at, row));
         readers[rank].read = at;
         segment.rows = row - segment.row;
-        mw_moe_list_segment(task, group * task->ranks + rank, segment, tokens);
+        mw_moe_list_segment(task, group * mw_moe_ranks(task) + rank, segment, tokens);
     }
     return row;
 }

@@ -70,9 +70,9 @@ static void list_tokens(const mw_task *task)
     int64_t *last_sent = mw_moe_data(task, MOE_LAST_SENT);
     for (int64_t token = 0; token < mw_moe_view(task, MOE_IDS)->rows; token++)
         last_sent[token] = -1;
-    for (int rank = 0; rank < task->ranks; rank++) {
+    for (int rank = 0; rank < mw_moe_ranks(task); rank++) {
         int64_t first = starts[rank];
-        int64_t end = rank == task->rank ? first : starts[rank + 1];
+        int64_t end = rank == mw_moe_rank(task) ? first : starts[rank + 1];
         int64_t tokens = 0;
         for (int64_t position = first; position < end; position++) {
             int64_t token = records[position].token;
@@ -93,12 +93,12 @@ static mw_status route(const mw_task *task)
     int64_t *next = (int64_t *)(weights + MOE_ROUTE_BATCH);
     int64_t *starts = mw_moe_data(task, MOE_STARTS);
     MW_TRY(count_slots(task, next));
-    for (int rank = 0; rank <= task->ranks; rank++)
-        starts[rank] = next[mw_moe_first_expert(shape->experts, task->ranks, rank)];
+    for (int rank = 0; rank <= mw_moe_ranks(task); rank++)
+        starts[rank] = next[mw_moe_first_expert(shape->experts, mw_moe_ranks(task), rank)];
     const mw_kernels *kernels = NULL;
     MW_TRY(mw_kernels_get(&kernels));
     sort_slots(task, kernels, next, weights);
-    if (task->ranks > 1)
+    if (mw_moe_ranks(task) > 1)
         list_tokens(task);
     return MW_OK;
 }

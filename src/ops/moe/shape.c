@@ -44,6 +44,7 @@ mw_status mw_moe_read_shape(const mw_moe_options *options, int rank, int ranks, 
         .precision = options->precision,
         .rank = rank,
         .ranks = ranks,
+        .columns = options->hidden_size,
     };
     return mw_activation_read(&shape->activation);
 }

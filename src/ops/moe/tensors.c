@@ -95,11 +95,12 @@ static void add_rows(const adder *a)
     if (a->layer->has_header)
         add(a, MOE_SAVED, "pre-activation", saved);
     add(a, MOE_X_ROWS, "x addresses", by_row(a, MW_INT64, 1));
-    add(a, MOE_RESULTS, "results", by_row(a, passing_dtype(a), shape->hidden));
+    add(a, MOE_RESULTS, "results", by_row(a, passing_dtype(a), shape->columns));
     /* The backward pass is done with an expert's hidden values before it writes its results. */
     if (a->layer->is_backward && shape->intermediate <= shape->hidden)
         a->layer->tensors[MOE_HIDDEN] = a->layer->tensors[MOE_RESULTS];
-    add(a, MOE_HIDDEN, "hidden", by_row(a, passing_dtype(a), shape->intermediate));
+    if (!shape->slices)
+        add(a, MOE_HIDDEN, "hidden", by_row(a, passing_dtype(a), shape->intermediate));
     if (!a->layer->is_backward)
         return;
     add(a, MOE_DY_ROWS, "dy addresses", by_row(a, MW_INT64, 1));

@@ -171,7 +171,7 @@ MW_SHARED mw_moe_parcel mw_moe_parcel_of(const mw_task *task)
 MW_SHARED const void *mw_moe_find_result(const mw_task *task, int64_t position, mw_moe_port own,
                                          mw_moe_port foreign)
 {
-    const int64_t *home = mw_moe_table(task, MOE_STARTS) + task->rank;
+    const int64_t *home = mw_moe_table(task, MOE_STARTS) + mw_moe_rank(task);
     const int64_t *own_rows = mw_moe_table(task, MOE_OWN_ROWS);
     if (position >= home[0] && position < home[1])
         return mw_view_row(mw_moe_view(task, own), own_rows[position - home[0]]);

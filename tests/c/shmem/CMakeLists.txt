@@ -18,8 +18,7 @@ foreach(version 1.16 1.17 1.22)
   endif()
 endforeach()
 
-mw_test(shmem_cores test_cores.c ${PROJECT_SOURCE_DIR}/tools/mwrun/cores.c)
-target_include_directories(test_shmem_cores PRIVATE ${PROJECT_SOURCE_DIR}/tools)
+mw_test(shmem_cores test_cores.c)
 
 find_path(UCX_INCLUDE ucp/api/ucp.h)
 if(UCX_INCLUDE)

@@ -1,7 +1,7 @@
 /* How mwrun shares processors out, on machines that this one is not. */
 #include <stdbool.h>
 
-#include "mwrun/cores.h"
+#include "base/cores.h"
 #include "support/check.h"
 
 static cpu cpus[MW_MAX_CPUS];
@@ -21,7 +21,7 @@ static void check_machine(const int *cores, int nodes, int threads)
     for (int ranks = 1; ranks <= 2 * count + 1; ranks++) {
         int users[64] = {0};
         for (int rank = 0; rank < ranks; rank++) {
-            share own = cores_share(cpus, count, rank, ranks);
+            share own = mw_cores_share(cpus, count, rank, ranks);
             int end = own.first + own.count;
             assert_true(own.count > 0 && own.first >= 0 && end <= count);
             bool whole = (own.first == 0 || cpus[own.first - 1].node != cpus[own.first].node) &&
@@ -52,11 +52,11 @@ static void even_machines_give_even_shares_of_whole_cores(void **state)
     (void)state;
     int count = build_machine((const int[]){6, 6}, 2, 2);
     for (int rank = 0; rank < 4; rank++) {
-        share own = cores_share(cpus, count, rank, 4);
+        share own = mw_cores_share(cpus, count, rank, 4);
         assert_true(own.first == 6 * rank && own.count == 6);
     }
     for (int rank = 0; rank < 8; rank++)
-        assert_int_equal(cores_share(cpus, count, rank, 8).first % 2, 0);
+        assert_int_equal(mw_cores_share(cpus, count, rank, 8).first % 2, 0);
 }
 
 int main(void)

@@ -14,10 +14,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import megaweave.hf
 from hf.saved import TEMPLATE, real_model, save_model
 from megaweave import cli
+from megaweave.cli import _text_generation, _topology
 from megaweave.cli._text_generation import Printer
 
 
@@ -88,11 +90,70 @@ def test_a_character_of_several_tokens_is_printed_whole(folder, capsys):
     assert [*filter(None, pieces)] == ["é", "織", "🧶"]
 
 
-@pytest.fixture
-def client(folder):
+def test_a_chat_on_ranks_samples_what_one_process_does(folder, monkeypatch, capsys):
+    def chat(*options):
+        torch.manual_seed(0)
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Warp\nand weft\n/clear\nLoom\n"))
+        assert command("chat", folder, "--max-new-tokens", 9, "--temperature", 3, *options) == 0
+        return capsys.readouterr().out
+
+    cpus = os.sched_getaffinity(0)
+    assert chat("--ranks", 3) == chat("--ranks", 1)
+    assert os.sched_getaffinity(0) == cpus and not dist.is_initialized()
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("olmoe", 2), ("phimoe", 1)])
+def test_the_default_is_a_rank_on_each_node(family, ranks, tmp_path, monkeypatch):
+    cpus = sorted(os.sched_getaffinity(0))
+    nodes, seen = [{cpus[-1]}, {cpus[0]}], []
+    monkeypatch.setattr(_topology, "count_nodes", lambda: 2)
+    monkeypatch.setattr(_topology, "cpus_of", lambda rank, _: nodes[rank])
+
+    def look(*_):
+        seen.extend(os.sched_getaffinity(pid) for pid in [os.getpid(), *followers(os.getpid())])
+
+    monkeypatch.setattr(_text_generation, "_answer", look)
+    assert command("generate", save_model(tmp_path, family), "Warp") == 0
+    assert seen == (nodes if ranks == 2 else [{*cpus}])
+
+
+def test_the_ranks_share_this_machine_out():
+    shares = [_topology.cpus_of(rank, 2) for rank in range(2)]
+    assert shares[0] | shares[1] == os.sched_getaffinity(0) and _topology.count_nodes() >= 1
+    assert not shares[0] & shares[1] or len(os.sched_getaffinity(0)) == 1
+
+
+def followers(parent):
+    files = Path(f"/proc/{parent}/task").glob("*/children")
+    children = [int(each) for file in files for each in file.read_text().split()]
+    return [pid for pid in children if b"cli._ranks" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
+def test_a_rank_that_dies_ends_the_command_with_its_name(folder):
+    arguments = ["-m", "megaweave", "chat", folder, "--ranks", "2", "--max-new-tokens", "1"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, *arguments], **pipes, bufsize=0) as chat:
+        chat.stdin.write(b"Warp\n")
+        chat.stdout.readline()
+        os.kill(*followers(chat.pid), signal.SIGKILL)
+        assert chat.wait(30) == 1
+        assert b"rank 1 has died of SIGKILL" in chat.stderr.read()
+
+
+@pytest.fixture(params=["1", "2"])
+def client(folder, request):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    arguments = ["serve", str(folder), "--port", str(port), "--threads", "1"]
+    arguments = [
+        "serve",
+        str(folder),
+        "--port",
+        str(port),
+        "--threads",
+        "1",
+        "--ranks",
+        request.param,
+    ]
     server = subprocess.Popen([sys.executable, "-m", "megaweave", *arguments])
     try:
         while server.poll() is None:

@@ -20,6 +20,7 @@ from megaweave.hf._gguf.config import read_generation_config
 from support import ranks
 
 from .subjects import LLAMA3, logits, rope, stock
+from .test_slices import same_bits
 
 SOURCES = Path(os.environ.get("LLAMA_DIR", Path.home() / ".cache/megaweave/llama")) / "src"
 SIZES = {"vocab_size": 272, "hidden_size": 64, "intermediate_size": 32}
@@ -73,6 +74,11 @@ def test_a_file_gives_its_source_checkpoint(files, case):
     model, wanted = load(files / f"{case}.gguf"), source(case)(IDS).logits
     assert_close(logits(model, IDS), wanted)
     assert_close(model(IDS, output_hidden_states=True).logits, wanted)
+
+
+@pytest.mark.parametrize("name", ["q8_0", "gpt_oss", "deepseek_v3"])
+def test_slices_of_a_file_have_the_bits_of_one_rank(files, name):
+    ranks.run(2, same_bits, files / f"{name}.gguf")
 
 
 def test_the_tokenizer_and_the_template_come_from_the_file(files, capsys):

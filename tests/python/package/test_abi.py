@@ -19,6 +19,7 @@ TUPLES = {
 
 
 def claims():
+    yield f"MW_SLICE_GRAIN == {_abi.SLICE_GRAIN}"
     yield f"MW_CACHE_PAGE == {_abi.CACHE_PAGE}"
     for kind in _abi.STRUCTS:
         name = kind.__name__

@@ -14,6 +14,7 @@ from .._families import IMPLEMENTATION, PRECISION, uses_interface
 from .._packing import as_parameter, is_worth_packing, quantized, takes_packed
 from .._placement import placement_of
 from .._shard import shard_experts
+from .._slices import Slicer
 from .config import read_config, read_generation_config
 from .file import File
 
@@ -168,7 +169,12 @@ def _apply_options(config: Any, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_model(
-    source: Any, ep_group: Any, quantize: str | None, precision: str | None, options: dict[str, Any]
+    source: Any,
+    ep_group: Any,
+    slices: Any,
+    quantize: str | None,
+    precision: str | None,
+    options: dict[str, Any],
 ) -> Any:
     choose_precision(precision, True)
     if quantize is not None:
@@ -188,7 +194,9 @@ def load_model(
         shard_experts(model, ep_group)
         for module in model.modules() if precision else ():
             setattr(module, PRECISION, precision)
-        _fill(model, _Tensors(pieces, model.config), quantize)
+        with (slicer := Slicer(model, slices)).layers():
+            _fill(model, _Tensors(pieces, model.config), quantize)
+        slicer.finish()
     except ValueError as error:
         raise ValueError(f"{file.path}: {error}") from None
     model.generation_config = read_generation_config(file.metadata)

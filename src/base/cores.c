@@ -1,4 +1,4 @@
-#include "cores.h"
+#include "base/cores.h"
 
 #include <dirent.h>
 #include <sched.h>
@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "megaweave/launch.h"
 
 #define CPU_FOLDER "/sys/devices/system/cpu/cpu%d"
 
@@ -46,7 +48,7 @@ static int compare(const void *left, const void *right)
     return a->core != b->core ? a->core - b->core : a->number - b->number;
 }
 
-int cores_list(cpu cpus[MW_MAX_CPUS])
+int mw_cores_list(cpu cpus[MW_MAX_CPUS])
 {
     cpu_set_t mask[MW_MAX_CPUS / CPU_SETSIZE];
     if (sched_getaffinity(0, sizeof mask, mask))
@@ -94,7 +96,7 @@ static share split(const cpu *cpus, share within, unit u, int part, int parts)
     return result;
 }
 
-share cores_share(const cpu *cpus, int count, int rank, int ranks)
+share mw_cores_share(const cpu *cpus, int count, int rank, int ranks)
 {
     share all = {0, count};
     int nodes = count_units(cpus, all, NODE);
@@ -114,4 +116,22 @@ share cores_share(const cpu *cpus, int count, int rank, int ranks)
         first_rank = end;
     }
     return all;
+}
+
+int mw_numa_nodes(void)
+{
+    cpu cpus[MW_MAX_CPUS];
+    return count_units(cpus, (share){0, mw_cores_list(cpus)}, NODE);
+}
+
+int mw_cpus_of_rank(int rank, int ranks, int *numbers, int capacity)
+{
+    cpu cpus[MW_MAX_CPUS];
+    int count = mw_cores_list(cpus);
+    if (rank < 0 || rank >= ranks || !count)
+        return 0;
+    share own = mw_cores_share(cpus, count, rank, ranks);
+    for (int i = 0; numbers && i < own.count && i < capacity; i++)
+        numbers[i] = cpus[own.first + i].number;
+    return own.count;
 }

@@ -1,6 +1,6 @@
 /* Sharing a host's processors out among ranks. */
-#ifndef MWRUN_CORES_H
-#define MWRUN_CORES_H
+#ifndef MW_BASE_CORES_H
+#define MW_BASE_CORES_H
 
 #include "base/machine.h"
 
@@ -16,10 +16,10 @@ typedef struct share {
 } share;
 
 /* Lists the processors that this process may use, by node and then core. Returns their number. */
-int cores_list(cpu cpus[MW_MAX_CPUS]);
+int mw_cores_list(cpu cpus[MW_MAX_CPUS]);
 
 /* The part of such a list that is `rank`'s. A rank gets whole nodes or lies within one, and gets
  * whole cores where there are enough. Ranks share a processor only if their node has too few. */
-share cores_share(const cpu *cpus, int count, int rank, int ranks);
+share mw_cores_share(const cpu *cpus, int count, int rank, int ranks);
 
 #endif
