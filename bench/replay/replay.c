@@ -183,7 +183,8 @@ void mw_launch_execute(mw_launch *launch)
     static mw_task_type recorded[MAX_IMAGE_STAGES];
     static const mw_task_type *types[MAX_IMAGE_STAGES];
     if (launch->workspace->group || count > MAX_IMAGE_STAGES)
-        require(mw_fail(MW_ERROR_ARGUMENT, "a replay takes one rank, and up to %d stages", MAX_IMAGE_STAGES));
+        require(mw_fail(MW_ERROR_ARGUMENT, "a replay takes one rank, and up to %d stages",
+                        MAX_IMAGE_STAGES));
     *report = (replay_report){.workers = launch->options.workers};
     for (size_t i = 0; i < count; i++) {
         if (launch->program->types[i])

@@ -13,6 +13,7 @@ enum {
     MAX_SPLIT_TOKENS = 4,
     /* Queries in a tile. Raising it reads the cache fewer times, and evens out the end less. */
     MAX_ROWS = 64,
+    MIN_HEADS = 2,
     TILES_A_WORKER = 4
 };
 
@@ -40,29 +41,32 @@ static int64_t first_seen(const mw_attention_layer *layer, const mw_token_slots 
     return layer->window ? mw_max(slots->first, slots->own - layer->window + 1) : slots->first;
 }
 
-/* The most that divide a group of heads. */
-static int64_t heads_a_tile(const mw_attention_layer *layer)
+/* The most up to `limit` that divide a group of heads. */
+static int64_t heads_a_tile(const mw_attention_layer *layer, int64_t limit)
 {
-    int64_t heads = mw_min(layer->heads / layer->key_heads, MAX_ROWS);
+    int64_t heads = mw_max(1, mw_min(layer->heads / layer->key_heads, limit));
     while (layer->heads / layer->key_heads % heads)
         heads--;
     return heads;
 }
 
-/* Whether each split is a tile of its own in this launch. */
-static bool is_split(const mw_task *task)
+/* How many splits are tiles of their own in this launch, or 0. The others have no keys. */
+static int64_t count_splits(const mw_task *task)
 {
     const mw_attention_layer *layer = task->params;
     const mw_view *table = &task->views[layer->slots];
     const mw_token_slots *slots = table->data;
+    int64_t seen = 0;
+    int64_t chunks = 0;
     if (task->workers == 1 || table->rows > MAX_SPLIT_TOKENS ||
-        table->rows * (layer->heads / heads_a_tile(layer)) >=
+        table->rows * (layer->heads / heads_a_tile(layer, MAX_ROWS)) >=
             (int64_t)TILES_A_WORKER * task->workers)
-        return false;
-    for (int64_t token = 0; token < table->rows; token++)
-        if (slots[token].end - first_seen(layer, &slots[token]) > MW_CHUNK_KEYS)
-            return true;
-    return false;
+        return 0;
+    for (int64_t token = 0; token < table->rows; token++) {
+        seen = mw_max(seen, slots[token].end - first_seen(layer, &slots[token]));
+        chunks = mw_max(chunks, mw_divide_up(slots[token].end - slots[token].first, MW_CHUNK_KEYS));
+    }
+    return seen > MW_CHUNK_KEYS ? mw_min(chunks, SPLITS) : 0;
 }
 
 static void clear_states(float *states, int64_t rows, int64_t pitch)
@@ -182,7 +186,7 @@ static mw_status run(const mw_task *task)
     for (b.token = task->piece.row; b.token < task->piece.row + task->piece.rows;
          b.token += b.tokens) {
         gather(task, &b, queries);
-        if (!is_split(task)) {
+        if (!count_splits(task)) {
             attend_whole(task, kernels, &b);
             continue;
         }
@@ -197,8 +201,10 @@ static mw_cut cut(const mw_task *group)
 {
     const mw_attention_layer *layer = group->params;
     const int64_t tokens = group->views[layer->slots].rows;
-    const int64_t heads = heads_a_tile(layer);
-    const int64_t splits = is_split(group) ? SPLITS : 0;
+    const int64_t splits = count_splits(group);
+    /* Fewer heads read the same keys more often, which only pays if a worker would be idle. */
+    const int64_t each = tokens * layer->heads * mw_max(1, splits) / group->workers;
+    const int64_t heads = heads_a_tile(layer, mw_min(MAX_ROWS, mw_max(MIN_HEADS, each)));
     const int64_t even =
         tokens * (layer->heads / heads) / ((int64_t)TILES_A_WORKER * group->workers);
     return (mw_cut){tokens, layer->heads * mw_max(1, splits),
@@ -214,7 +220,7 @@ static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region 
         return;
     *region = (mw_region){task->piece.row, task->piece.rows, task->piece.column * width,
                           task->piece.columns * width};
-    if ((access == STATES) != is_split(task))
+    if ((access == STATES) != (count_splits(task) > 0))
         *region = (mw_region){0};
 }
 
@@ -230,7 +236,7 @@ static double count_keys(const mw_task *task, bool in_all)
             token == task->piece.row || slots[token].first != slots[token - 1].first;
         keys = in_all || is_new ? keys + seen : keys + 1;
     }
-    return (double)keys / (is_split(task) ? SPLITS : 1);
+    return (double)keys / (double)mw_max(1, count_splits(task));
 }
 
 static double count_flops(const mw_task *task)
@@ -251,12 +257,13 @@ static mw_status run_merge(const mw_task *task)
 {
     const mw_attention_layer *layer = task->params;
     const mw_kernels *kernels = NULL;
+    const int64_t splits = count_splits(task);
     float *total = task->scratch;
     MW_TRY(mw_kernels_get(&kernels));
     for (int64_t i = 0; i < task->piece.columns; i += layer->value_size) {
         const int64_t head = (task->piece.column + i) / layer->value_size;
         begin_total(task, kernels, head, total);
-        for (int64_t split = 0; split < SPLITS; split++)
+        for (int64_t split = 0; split < splits; split++)
             kernels->merge(total, state_of(task, task->piece.row, split * layer->heads + head),
                            state_pitch(layer) - MW_STATE_TAIL);
         write_result(task, kernels, task->piece.row, head, total);
@@ -267,7 +274,7 @@ static mw_status run_merge(const mw_task *task)
 static mw_cut cut_merge(const mw_task *group)
 {
     const mw_attention_layer *layer = group->params;
-    const int64_t tokens = is_split(group) ? group->views[layer->slots].rows : 0;
+    const int64_t tokens = count_splits(group) ? group->views[layer->slots].rows : 0;
     const int64_t heads = mw_max(8, mw_divide_up(layer->heads, group->workers));
     return (mw_cut){tokens, layer->heads * layer->value_size, 1, heads * layer->value_size};
 }

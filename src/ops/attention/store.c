@@ -5,7 +5,7 @@
 #include "ops/attention/attention.h"
 
 enum {
-    /* Elements to store, below which one tile takes all heads. */
+    /* Elements to store, below which one tile takes all heads unless many workers wait. */
     MIN_TILE = 1 << 13
 };
 
@@ -66,7 +66,8 @@ static mw_cut cut(const mw_task *group)
 {
     const mw_attention_layer *layer = group->params;
     const int64_t each = group->views[layer->slots].rows * layer->key_size;
-    return each ? (mw_cut){layer->key_heads, 1, mw_divide_up(MIN_TILE, each), 1} : (mw_cut){0};
+    const int64_t least = group->workers > 2 * layer->key_heads ? 1 : MIN_TILE;
+    return each ? (mw_cut){layer->key_heads, 1, mw_divide_up(least, each), 1} : (mw_cut){0};
 }
 
 void mw_attention_add_store(mw_graph *graph, const mw_attention_layer *layer)

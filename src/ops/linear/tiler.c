@@ -1,5 +1,6 @@
 #include "ops/linear/tiler.h"
 
+#include <math.h>
 #include <string.h>
 
 enum {
@@ -88,8 +89,14 @@ static int64_t count_pieces(const mw_task *group, const mw_tiling *tiling, doubl
         return 1;
     double least = (double)MIN_TILE * (double)mw_max(group->workers, CLAIMS_A_TILE) / CLAIMS_A_TILE;
     least *= tiling->bounds ? 1 : 2.001;
-    double pieces = work / (tile > least ? tile : least);
-    return pieces < INT32_MAX ? (int64_t)pieces + 1 : INT32_MAX;
+    double exact = work / (tile > least ? tile : least);
+    int64_t pieces = exact < INT32_MAX ? (int64_t)exact + 1 : INT32_MAX;
+    if (tiling->bounds || tiling->background || tile >= least || group->workers <= 2)
+        return pieces;
+    /* All wait for a short dense product. Its n tiles take n claims and then an nth of the work,
+     * and a second round should not be for a few. */
+    int64_t quickest = mw_min(group->workers, (int64_t)sqrt(work * CLAIMS_A_TILE / MIN_TILE));
+    return mw_max(1, mw_max(quickest, pieces - pieces % group->workers));
 }
 
 /* The size of equal pieces of `length`: a multiple of `grain`, unless that exceeds `most`. */
