@@ -40,6 +40,11 @@ def _join(options: argparse.Namespace, rank: int, ranks: int, store: str, thread
     return _job.load_model(options, dist.group.WORLD, placement="slices")
 
 
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 class _Followers:
     """The other ranks. They end with this process, and it ends with any of them."""
 
@@ -126,7 +131,7 @@ def loaded(options: argparse.Namespace) -> Iterator[Any]:
         with contextlib.ExitStack() as stack:
             stack.callback(_topology.move_to, os.sched_getaffinity(0))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+            stack.callback(_leave)
             followers = stack.enter_context(contextlib.closing(_Followers(options, ranks)))
             model = None
             with contextlib.suppress(*([] if options.ranks else [UnsliceableError])):

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from .. import _stand_ins
 from ..graph._weights import Places
 from ..models._adapters import is_wrapper
 from ..models._families import FAMILIES
@@ -35,7 +36,9 @@ def _is_harmless(hook: Any) -> bool:
 
 def _is_library_code(code: Any) -> bool:
     """With the `kernels` package, transformers has that wrap some of its functions."""
-    while _watch.origin_of(code).partition(".")[0] in ("torch", "transformers", "kernels", "peft"):
+    while (origin := _watch.origin_of(code)) == _stand_ins.__name__ or (
+        origin.partition(".")[0] in ("torch", "transformers", "kernels", "peft")
+    ):
         if not hasattr(code, "__wrapped__"):
             return True
         code = code.__wrapped__

@@ -69,6 +69,7 @@ def load(
         result = PeftModel.from_pretrained(load(base, ep_group, **options), os.fspath(name_or_path))
     else:
         name_or_path, is_gguf = _locate(name_or_path, options)
+        ranks: tuple[Any, Any]
         ranks = (None, placement_for(ep_group)) if placement == "slices" else (ep_group, None)
         if is_gguf:
             from ._gguf.model import load_model

@@ -5,11 +5,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from megaweave.graph import Adapter
 from megaweave.sharding._slice import RowSlice
 
 LAYERS = "peft.tuners.lora.layer"
+
+
+# Of any optimizer. Fused ones leave a tensor's version as it is.
+_steps = [0]
+
+
+def _count_step(*_: object) -> None:
+    _steps[0] += 1
+
+
+register_optimizer_step_post_hook(_count_step)
 
 
 class TransposedCopies:
@@ -37,6 +49,7 @@ class TransposedCopies:
     def refresh(self, is_decoding: bool) -> None:
         """A write through `.data` leaves no trace, so only steps of decoding trust the versions."""
         versions = [each._version for each in self._sources if not each.is_inference()]
+        versions.append(_steps[0])
         if versions != self._versions or not is_decoding:
             for source, rows, copy in zip(self._sources, self._rows, self._copies, strict=True):
                 copy.copy_(source.detach()[rows])

@@ -12,6 +12,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from megaweave.sharding._tensor import ExpertShard, own_part
 
+# On a shard that files hold with other axes: what can `write` a whole tensor so, and `read` it.
+STORED_FORM = "_megaweave_stored_form"
+
 
 def sharded_state(optimizer: Optimizer) -> Iterator[tuple[ExpertShard, dict[str, Any], str]]:
     """The sharded parameter, its state and a key, for each tensor there that is not a scalar."""
@@ -28,6 +31,8 @@ def _shard_state(optimizer: Optimizer, *_: object) -> None:
     for parameter, state, key in sharded_state(optimizer):
         value, share = state[key], parameter._share
         name = f"the optimizer's {key}"
+        if value.dim() != parameter.dim() and value.numel() == parameter.numel():
+            value = form.read(value) if (form := vars(parameter).get(STORED_FORM)) else value
         if isinstance(value, ExpertShard):
             if value._share != share:
                 state[key] = ExpertShard(own_part(value, share, name), share)

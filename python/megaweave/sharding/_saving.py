@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megaweave._stand_ins import Method, stands_in_for
-from megaweave.sharding._optimizers import sharded_state
+from megaweave.sharding._optimizers import STORED_FORM, sharded_state
 from megaweave.sharding._share import Share
 from megaweave.sharding._tensor import ExpertShard, is_packed
 
@@ -44,8 +44,13 @@ def _in_saved_model(model: nn.Module) -> list[Place]:
 
 
 def _in_optimizers(optimizers: Iterable[Any]) -> list[Place]:
-    places = [(state, key) for each in optimizers for _, state, key in sharded_state(each)]
-    return [(state, key) for state, key in places if isinstance(state[key], ExpertShard)]
+    places: list[Place] = []
+    for parameter, state, key in (found for each in optimizers for found in sharded_state(each)):
+        if isinstance(state[key], ExpertShard):
+            places.append((state, key))
+            if state[key].shape == parameter.shape:
+                vars(state[key])[STORED_FORM] = vars(parameter).get(STORED_FORM)
+    return places
 
 
 def _check_same_places(share: Share, places: list[Place], purpose: str) -> None:
@@ -75,6 +80,8 @@ def _gathered(
             whole = shard._share.gather(shard._local, purpose, writes)
             if isinstance(shard, nn.Parameter):
                 whole = nn.Parameter(whole, shard.requires_grad)
+            elif form := vars(shard).get(STORED_FORM):
+                whole = form.write(whole)
             wholes[id(shard._local)] = whole
     try:
         for (owner, key), shard in zip(places, shards, strict=True):
@@ -134,7 +141,15 @@ def _save_adapter(stock: Method, model: nn.Module, *args: Any, **kwargs: Any) ->
     call = inspect.signature(stock).bind(model, *args, **kwargs)
     if any(is_packed(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)):
         call.arguments.setdefault("save_embedding_layers", False)
-    with _gathered(_in_saved_model(model), True, "save_pretrained"):
+    places = _in_saved_model(model)
+    if (given := call.arguments.get("kwargs", {}).get("state_dict")) is not None:
+        state = call.arguments["kwargs"]["state_dict"] = dict(given)
+        places = [
+            (state, key)
+            for _, key in _in_dictionary(state)
+            if "lora_" in key or "modules_to_save" in key
+        ]
+    with _gathered(places, True, "save_pretrained"):
         return stock(*call.args, **call.kwargs)
 
 

@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from megaweave._operator import Tensors
+from megaweave._stand_ins import Method, stands_in_for
 from megaweave._workspace import Placement
 from megaweave.sharding._modules import find_shards
 from megaweave.sharding._tensor import ExpertShard, is_packed, to_local
@@ -125,6 +126,26 @@ def _ranks_of(shard: ExpertShard) -> list[int]:
     return list(range(placement.size))
 
 
+def only_shards_learn(model: nn.Module) -> bool:
+    kinds = {isinstance(each, ExpertShard) for each in model.parameters() if each.requires_grad}
+    return kinds == {True}
+
+
+@stands_in_for("accelerate.accelerator", "Accelerator", "prepare_model")
+def _prepare_model(
+    stock: Method,
+    accelerator: Any,
+    model: nn.Module,
+    device_placement: Any = None,
+    evaluation_mode: bool = False,
+) -> Any:
+    """That mode only leaves DistributedDataParallel out."""
+    if only_shards_learn(model):
+        average_gradients(model)
+        evaluation_mode = True
+    return stock(accelerator, model, device_placement, evaluation_mode)
+
+
 def _keep_shards_out_of_ddp(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     """A module registration hook, which DDP calls before it broadcasts rank 0's parameters.
 
@@ -138,6 +159,11 @@ def _keep_shards_out_of_ddp(parent: nn.Module, name: str, module: nn.Module | No
     if not isinstance(parent, DistributedDataParallel) or name != "module" or module is None:
         return
     ranks = sorted(dist.get_process_group_ranks(parent.process_group))
+    if only_shards_learn(module):
+        raise ValueError(
+            "only sharded experts learn, so DistributedDataParallel has nothing to average. Use "
+            "megaweave.hf.data_parallel, or the model itself"
+        )
     for path, shard in find_shards(module).items():
         if ranks != _ranks_of(shard):
             raise ValueError(

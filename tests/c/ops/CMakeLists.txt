@@ -27,8 +27,10 @@ target_link_libraries(test_block PRIVATE test_support)
 mw_test(adapters test_adapters.c)
 target_link_libraries(test_adapters PRIVATE test_support)
 
-mw_test(layers test_layers.c)
-target_link_libraries(test_layers PRIVATE test_layouts)
+foreach(topic layers slices)
+  mw_test(${topic} test_${topic}.c)
+  target_link_libraries(test_${topic} PRIVATE test_layouts)
+endforeach()
 
 mw_test(moe_scaling test_moe_scaling.c)
 target_link_libraries(test_moe_scaling PRIVATE replay_runtime replay_cores)

@@ -150,6 +150,42 @@ def test_a_checkpoint_of_the_first_version_resumes_exactly(model, text, tmp_path
     assert all(map(torch.equal, *(weights(tmp_path / n).values() for n in ("straight", "old"))))
 
 
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_copy_without_the_link_resumes(model, text, tmp_path, is_lost):
+    finetune(model, text, tmp_path / "straight", "--steps", 4)
+    finetune(model, text, tmp_path / "first", "--steps", 2)
+    shutil.copytree(tmp_path / "first", tmp_path / "copy", ignore=lambda *_: ["latest"] * is_lost)
+    with mock.patch.object(data, "draw", wraps=data.draw) as draw:
+        finetune(f"{model}/", text, tmp_path / "copy", "--steps", 4, "--save-every", 1)
+    assert draw.call_count == 2 and (tmp_path / "copy/latest").is_symlink()
+    assert all(map(torch.equal, *(weights(tmp_path / n).values() for n in ("straight", "copy"))))
+
+
+@pytest.mark.parametrize("only", [".", "layers"])
+def test_a_bf16_model_resumes_exactly_and_loads_with_all_that_it_learnt(
+    model, text, tmp_path, only
+):
+    shutil.copytree(model, base := tmp_path / "base")
+    AutoModelForCausalLM.from_pretrained(model, dtype="bfloat16").save_pretrained(base)
+    for name, steps in (("straight", 4), ("resumed", 2), ("resumed", 4)):
+        finetune(base, text, tmp_path / name, "--steps", steps, "--dtype", "auto", "--only", only)
+    assert all(map(torch.equal, *(weights(tmp_path / n).values() for n in ("straight", "resumed"))))
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "resumed/latest").dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", '{"mesages": []}'),
+        ("a.txt", '[\n {\n  "id": 1,\n  "messages": []\n }\n]'),
+        ("a.txt", '{"conversations": []}'),
+    ],
+)
+def test_chats_in_another_form_are_not_learnt_as_text(name, content, model, tmp_path, refusal):
+    (tmp_path / name).write_text(content)
+    assert "line 1: " in refusal(model, tmp_path / name, tmp_path / "out")
+
+
 def test_chats_lower_the_held_out_loss_and_the_adapter_generates(model, tmp_path, capsys):
     finetune(model, CHATS, tmp_path, "--lora", 4, "--steps", 30, "--sequence-length", 200)
     first, last = map(float, re.findall(r"held-out loss ([\d.]+)", capsys.readouterr().out))
@@ -188,6 +224,8 @@ def test_the_loss_is_on_the_replies_and_their_text_stays_text(model):
         (chat("a", None), "message 2 needs a string"),
         (chat("a", "b").replace("assistant", "gpt"), 'message 2 needs a "role"'),
         (chat("a" * 50, "b"), "no reply begins within 48 tokens"),
+        (chat("a", "b").replace('"b"', 'null, "tool_calls": [{}]'), 'leaves out the "tool_calls"'),
+        (chat("a", "b").replace('"b"', '"b", "weight": 0'), "no reply"),
     ],
 )
 def test_a_bad_line_is_named(line, message, model, text, tmp_path, refusal):

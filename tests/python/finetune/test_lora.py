@@ -1,6 +1,5 @@
 """PEFT's LoRA gives on Megaweave what it gives alone."""
 
-import copy
 from unittest import mock
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
+from transformers import Trainer, TrainingArguments
 
 from fused.subjects import logits, stock
 from hf.models import assert_close, tokens
@@ -188,7 +188,42 @@ def test_a_quantised_base_trains_as_its_values_do_and_refuses_to_merge(tmp_path)
     for name, wanted in gradients(theirs).items():
         assert_close(gradients(ours)[name], wanted, 1e-4, name)
     with pytest.raises(NotImplementedError, match="frozen"):
-        copy.deepcopy(ours).merge_and_unload()
+        ours.merge_and_unload()
+    assert gradients(ours).keys() == gradients(theirs).keys()
+
+
+def test_a_compiled_model_keeps_the_factors():
+    ours, theirs = adapted(fuse(stock("olmoe"))), adapted(stock("olmoe"))
+    for model in (torch.compile(ours, backend="eager"), theirs):
+        model(IDS, labels=IDS).loss.backward()
+    for name, wanted in gradients(theirs).items():
+        assert_close(gradients(ours)[name], wanted, 1e-4, name)
+
+
+def fits(rank, size, folder, resume):
+    with ranks.as_torchrun(rank, size):
+        base = stock("granitemoe")
+        model = adapted(
+            shard_experts(base, dist.group.WORLD) if size > 1 else base, target_modules=[]
+        )
+        arguments = TrainingArguments(
+            folder, use_cpu=True, max_steps=4, save_steps=2, learning_rate=0.01, adam_epsilon=1e-4,
+            per_device_train_batch_size=6 // size, report_to=[],
+        )  # fmt: skip
+        rows = [{"input_ids": row, "labels": row} for row in IDS]
+        Trainer(model, arguments, train_dataset=rows).train(resume and str(resume))
+        model.save_pretrained(folder, is_main_process=rank == 0, state_dict=model.state_dict())
+
+
+def test_trainer_moves_a_run_of_the_experts_alone_between_ranks_and_stock(tmp_path):
+    def run(size, name, resume=None):
+        ranks.run(size, fits, tmp_path / name, resume and tmp_path / resume / "checkpoint-2")
+        return load_file(tmp_path / name / "adapter_model.safetensors")
+
+    wanted = run(1, "stock")
+    for found in (run(2, "two"), run(2, "to two", "stock"), run(1, "to stock", "two")):
+        for name, value in wanted.items():
+            assert_close(found[name], value, 1e-4, name)
 
 
 def train_sharded(rank, size, case, shards_first, folder):

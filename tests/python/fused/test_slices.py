@@ -147,7 +147,7 @@ def refusals(rank, size, source, other, folder):
         lambda: pickle.dumps(ours.state_dict()),
         lambda: copy.deepcopy(ours),
         lambda: ours.model(IDS),
-        lambda: ours.lm_head.weight.sum(),
+        ours.lm_head.weight.sum,
         ours.bfloat16,
     ):
         with pytest.raises(TypeError, match="only some rows"):

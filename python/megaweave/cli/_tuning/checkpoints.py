@@ -1,7 +1,10 @@
 """Folders OUTPUT/step-N, of which the link OUTPUT/latest names the newest complete one."""
 
+import copy
 import json
+import os
 import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -22,23 +25,35 @@ def own(tensor: Tensor) -> Tensor:
     return tensor.to_local().detach() if isinstance(tensor, ExpertShard) else tensor
 
 
+def _read(file: Path) -> dict[str, Any]:
+    state: dict[str, Any] = json.loads(file.read_text())
+    return state
+
+
 class Checkpoints:
     def __init__(self, output: Path, rank: int) -> None:
         self.output, self.latest, self.rank = output, output / "latest", rank
         self.optimizer_file = f"optimizer-{rank}.pt"
         output.mkdir(parents=True, exist_ok=True)
+        # A copy of the folder may have lost the link.
+        files = [] if self.latest.exists() else output.glob("step-*/finetune.json")
+        self.newest = max(files, key=lambda f: _read(f)["step"], default=self.latest / "-").parent
 
     def read_state(self) -> dict[str, Any]:
         """The step and the settings of the run so far. It is empty if there is none."""
-        if not self.latest.exists():
+        if not self.newest.exists():
             return {}
-        state: dict[str, Any] = json.loads((self.latest / "finetune.json").read_text())
+        state = _read(self.newest / "finetune.json")
         if state.get("version", 1) > VERSION:
-            raise ValueError(f"{self.latest} was written by a newer Megaweave")
+            raise ValueError(f"{self.newest} was written by a newer Megaweave")
         return _FIRST_VERSION | state
 
     def check_settings(self, state: dict[str, Any], settings: dict[str, Any]) -> None:
         for name, value in settings.items():
+            if name == "model" and os.path.normpath(state.get(name, value)) == os.path.normpath(
+                value
+            ):
+                continue
             if state.get(name, value) != value:
                 raise ValueError(
                     f"{self.output} holds a run with {name} {state[name]!r}, not {value!r}. Repeat "
@@ -46,7 +61,7 @@ class Checkpoints:
                 )
 
     def load_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        state = torch.load(self.latest / self.optimizer_file)
+        state = torch.load(self.newest / self.optimizer_file)
         parameters = optimizer.param_groups[0]["params"]
         for parameter, values in zip(parameters, state.pop("parameters", ()), strict=False):
             own(parameter).detach().copy_(values)
@@ -76,11 +91,20 @@ class Checkpoints:
             dist.barrier()
         if self.rank == 0:
             tokenizer.save_pretrained(folder)
+            if not state["lora"]:
+                # In the dtype of the frozen weights, most of what was learnt would be rounded away.
+                config = copy.deepcopy(model.config)
+                config.dtype = torch.float32
+                config.save_pretrained(folder)
             (folder / "finetune.json").write_text(json.dumps({"version": VERSION, **state}))
-            previous = self.latest.resolve()
+            previous = self.newest.resolve()
+            if self.latest.is_dir() and not self.latest.is_symlink():
+                # A copy has made a folder of the link.
+                previous = self.latest.rename(self.output / f"step-{uuid.uuid4().hex}").resolve()
             link = self.output / "latest.new"
             link.unlink(missing_ok=True)
             link.symlink_to(folder.name)
             link.replace(self.latest)
+            self.newest = self.latest
             if previous.parent == self.output.resolve() and previous.name.startswith("step-"):
                 shutil.rmtree(previous)

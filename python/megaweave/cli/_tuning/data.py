@@ -45,9 +45,9 @@ def read_text(path: Path, encoding: str) -> str:
 
 
 def is_chat(path: Path, text: str) -> bool:
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
         return True
-    return bool(re.match(r'[\s\[]*\{[^\n]*?\s*"messages"\s*:', text))
+    return bool(re.match(r'(?s)[\s\[]*\{\s*(".{,1000}?)?"(messages|conversations)"\s*:', text))
 
 
 def cut_text(tokenizer: Any, text: str, length: int) -> list[Sequence]:
@@ -60,6 +60,10 @@ def cut_text(tokenizer: Any, text: str, length: int) -> list[Sequence]:
     return [Sequence(row, row) for row in torch.tensor(ids).unfold(0, length, 1)[starts]]
 
 
+def _is_learnt(message: dict[str, Any]) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
 def _read_chat(line: str) -> dict[str, Any]:
     chat = json.loads(line)
     messages = chat.get("messages") if isinstance(chat, dict) else None
@@ -70,7 +74,10 @@ def _read_chat(line: str) -> dict[str, Any]:
             raise ValueError(f'message {number} needs a "role" among {", ".join(_ROLES)}')
         if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
             raise ValueError(f'message {number} needs a string as its "content"')
-    if not any(each["role"] == "assistant" for each in messages[1:]):
+        if message.get("weight", 1) not in (0, 1):
+            raise ValueError(f'the "weight" of message {number} must be 0 or 1')
+        message["content"] = message.get("content") or ""
+    if not any(map(_is_learnt, messages[1:])):
         raise ValueError("it has no reply of the assistant to learn from")
     return {"messages": messages, "tools": chat.get("tools")}
 
@@ -119,12 +126,22 @@ class _Renderer:
                 yield from ((each, end) for each in ids)
             done = max(done, end)
 
+    def _check_calls(self, chat: dict[str, Any], index: int) -> None:
+        bare = {key: value for key, value in chat["messages"][index].items() if key != "tool_calls"}
+        without = chat | {"messages": [*chat["messages"][:index], bare]}
+        if self._render(chat, index + 1) == self._render(without, index + 1):
+            raise ValueError(
+                f'the model\'s template leaves out the "tool_calls" of message {index + 1}'
+            )
+
     def sequences(self, chat: dict[str, Any]) -> Iterator[Sequence]:
         """One, unless the template writes a reply differently once others follow it."""
         chat = self._hide(chat)
         replies: dict[str, list[range]] = {}
         for index, message in reversed([*enumerate(chat["messages"])][1:]):
-            if message["role"] != "assistant":
+            if message.get("tool_calls"):
+                self._check_calls(chat, index)
+            if not _is_learnt(message):
                 continue
             prompt, text = self._render(chat, index, True), self._render(chat, index + 1)
             if not text.startswith(prompt):
@@ -160,7 +177,7 @@ def read_chats(
         if not chats[-1]:
             raise ValueError(
                 f"{path}, line {number}: no reply begins within {length} tokens. Raise "
-                "--sequence-length"
+                f"--sequence-length to {max(len(each.ids) for each in whole)}"
             )
     if not chats:
         raise ValueError(f"{path} has no chats")

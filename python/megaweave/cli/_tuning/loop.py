@@ -18,12 +18,14 @@ from megaweave.cli import _job
 from megaweave.cli._tuning import data, memory
 from megaweave.cli._tuning.checkpoints import Checkpoints, own
 from megaweave.hf._families import find_experts, parameter_names
+from megaweave.hf._fuse import context_of
 from megaweave.hf._models import gguf_bytes, load_configs
 
 # The options that a resumed run must share with the run that it continues.
 _FIXED = """
     lora batch_size sequence_length learning_rate max_norm only dtype seed quantize precision model
 """
+_ATTENTION = r"(att(n|ention)\..*|\.[qkvo]_proj)(?<!kv_b_proj)$"
 
 
 def _add_adapter(model: Any, options: argparse.Namespace) -> Any:
@@ -31,7 +33,7 @@ def _add_adapter(model: Any, options: argparse.Namespace) -> Any:
     from peft import LoraConfig, get_peft_model
 
     linear = [path for path, each in model.named_modules() if isinstance(each, nn.Linear)]
-    attention = [path for path in linear if re.search(r"att(n|ention)\.(?!kv_b_proj)", path)]
+    attention = [path for path in linear if re.search(_ATTENTION, path)]
     experts = {
         f"{path.rpartition('.')[2]}.{name}"
         for path, each in find_experts(model).items()
@@ -56,8 +58,10 @@ def _choose_parameters(model: nn.Module, pattern: str) -> list[nn.Parameter]:
     return chosen
 
 
-def _check_room(options: argparse.Namespace, tokens: int, ranks: int) -> int:
-    config = load_configs(options.model)[0]
+def _check_room(options: argparse.Namespace, length: int, ranks: int) -> int:
+    config, tokens = load_configs(options.model)[0], options.batch_size * length
+    if length > (context := context_of(config)):
+        raise ValueError(f"the model's context has {context} tokens: lower --sequence-length")
     is_packed = options.quantize or getattr(config, "quantization_config", None)
     if (is_packed or gguf_bytes(options.model)) and not options.lora:
         raise ValueError("quantised weights and those of a GGUF file are frozen. Pass --lora")
@@ -71,7 +75,7 @@ def _check_room(options: argparse.Namespace, tokens: int, ranks: int) -> int:
     if needed > (room := memory.available()):
         raise ValueError(
             f"this run needs at least {needed / 1e9:.1f} GB, and {room / 1e9:.1f} GB are free. Try "
-            "--lora, --quantize, --recompute, --only, or a shorter --sequence-length"
+            "--lora, --quantize, --recompute, --only, or a lower --batch-size or --sequence-length"
         )
     return needed
 
@@ -132,6 +136,10 @@ def _settle(options: argparse.Namespace, text: str, ranks: int, before: dict[str
     held_out = before.get("held_out", 0.05) if options.held_out is None else options.held_out
     return settings | {
         "ranks": ranks,
+        # Another run's `latest` may move on.
+        "base": os.readlink(options.model)
+        if options.lora and os.path.islink(options.model)
+        else None,
         "text": hashlib.sha256(text.encode()).hexdigest()[:16],
         # A run that began by learning chats as raw text goes on so.
         "chat": before.get("chat", data.is_chat(options.data, text)),
@@ -155,9 +163,9 @@ def finetune(options: argparse.Namespace, group: _job.Group) -> None:
     settings, done = _settle(options, text, ranks, before), before.get("step", 0)
     checkpoints.check_settings(before, settings)
     if done >= options.steps:
-        say(f"{checkpoints.latest} has had {done} steps already; raise --steps for more")
+        say(f"{checkpoints.newest} has had {done} steps already; raise --steps for more")
         return
-    resumed = str(checkpoints.latest) if done else None
+    resumed = str(checkpoints.newest) if done else None
     tokenizer, length = hf.load_tokenizer(resumed or options.model), options.sequence_length
     if settings["chat"]:
         items, cut = data.read_chats(tokenizer, options.data, text, length, settings["today"])
@@ -167,11 +175,14 @@ def finetune(options: argparse.Namespace, group: _job.Group) -> None:
         items = [[each] for each in data.cut_text(tokenizer, text, length)]
     sequences, held = data.split(items, settings["held_out"], options.seed)
     longest = max(len(each.ids) for each in sequences)
-    needed = _check_room(options, options.batch_size * longest, ranks)
+    needed = _check_room(options, longest, ranks)
     if group:
         dist.barrier(group)
 
+    # A checkpoint is in fp32, so "auto" stands for what it was in the first run.
+    options.dtype = before.get("loaded_dtype", options.dtype)
     model = _load(options, group, resumed).train()
+    settings["loaded_dtype"] = str(model.dtype).removeprefix("torch.")
     parameters, autocast = _set_up(model, options)
     # Some families have parameters that text never reaches. Looking for them also keeps DDP from
     # rearranging its buckets after a run's first step, which would change the order of its sums.
@@ -179,8 +190,9 @@ def finetune(options: argparse.Namespace, group: _job.Group) -> None:
     optimizer = torch.optim.AdamW(parameters, lr=options.learning_rate, weight_decay=0, fused=True)
     if done:
         checkpoints.load_optimizer(optimizer)
+    kind = "chats" if settings["chat"] else "pieces of text"
     say(
-        f"{len(sequences)} sequences of up to {longest} tokens, and {len(held)} held out; at least "
+        f"{len(sequences)} {kind} of up to {longest} tokens, and {len(held)} held out; at least "
         f"{needed / 1e9:.1f} GB; starting at step {done + 1}"
     )
 
