@@ -87,10 +87,37 @@ def run(contender: Contender, call: Call) -> tuple[Tensor, ...]:
     return y, *torch.autograd.grad(y, (call.x, call.routing, *call.layer.weights), call.dy)
 
 
-def check(contender: Contender, name: str, call: Call, tolerance: float) -> None:
-    results = run(contender, call)
-    layer = replace(call.layer, flat_gradients=tuple(each.flatten(1) for each in results[3:]))
-    workload.check(name, replace(call, layer=layer), results[:3], tolerance)
+def reference(call: Call) -> list[Tensor]:
+    """What `run` gives, in float64 and an expert at a time."""
+    training = call.x.requires_grad
+    x, routing = (
+        each.detach().double().requires_grad_(training) for each in (call.x, call.routing)
+    )
+    y = torch.zeros_like(x)
+    gradients = [
+        torch.zeros_like(each, dtype=torch.float32) for each in call.layer.weights if training
+    ]
+    for expert in call.ids.unique().tolist():
+        token, slot = (call.ids == expert).nonzero().T
+        weights = [w[expert].detach().double().requires_grad_(training) for w in call.layer.weights]
+        part = workload.expert(call.layer, x[token], *weights) * routing[token, slot, None]
+        y.index_add_(0, token, part.detach())
+        if training:
+            part.backward(call.dy[token].double())
+            for gradient, weight in zip(gradients, weights, strict=True):
+                gradient[expert] = weight.grad
+    return [y, x.grad, routing.grad, *gradients] if training else [y]
+
+
+def check(contender: Contender, call: Call, wanted: list[Tensor], tolerance: float) -> None:
+    """Each token's and each expert's results by themselves, so that a bad tile cannot hide."""
+    names = "output", "input gradient", "routing gradient", "gate_up gradient", "down gradient"
+    for name, got, want in zip(names, run(contender, call), wanted, strict=False):
+        errors, sizes = (each.flatten(1).norm(dim=1) for each in (got.detach() - want, want))
+        if not (errors <= tolerance * torch.maximum(sizes, sizes.mean())).all():
+            raise SystemExit(
+                f"wrong result: {contender.name}'s {name} in row {int(errors.argmax())}"
+            )
 
 
 def seconds_a_call(contender: Contender, batch: list[Call]) -> float:
@@ -113,8 +140,9 @@ def time_shape(
         contenders = (ours, Grouped(shape), make_stock(shape, tokens == 1 and not training))
         stream = calls(layers, tokens, training)
         first = next(stream)
+        wanted = reference(first)
         for each in contenders:
-            check(each, each.name, first, TOLERANCE if each is ours else PEER_TOLERANCE)
+            check(each, first, wanted, TOLERANCE if each is ours else PEER_TOLERANCE)
         count = calls_a_sample(seconds_a_call(ours, take(stream, 3)))
         samples = [
             [seconds_a_call(each, batch) for each in contenders]

@@ -147,7 +147,7 @@ def calls(layers: list[Layer], tokens: int, seed: int = 0, skew: float = 0) -> I
         yield Call(layer, x.detach().requires_grad_(training), ids, routing, dy)
 
 
-def _expert(layer: Layer, x: Tensor, gate_up: Tensor, down: Tensor, *biases: Tensor) -> Tensor:
+def expert(layer: Layer, x: Tensor, gate_up: Tensor, down: Tensor, *biases: Tensor) -> Tensor:
     pre = x @ layer.in_out(gate_up)
     if not layer.shape.is_gpt_oss:
         gate, up = layer.shape.halves(pre)
@@ -171,8 +171,7 @@ def check(name: str, call: Call, results: tuple[Tensor, ...], tolerance: float) 
     routing = call.routing[-1].detach().double().requires_grad_()
     with torch.enable_grad():
         outputs = [
-            _expert(layer, x, *(w[e].detach().double() for w in layer.weights))
-            for e in call.ids[-1]
+            expert(layer, x, *(w[e].detach().double() for w in layer.weights)) for e in call.ids[-1]
         ]
         y = routing @ torch.stack(outputs)
         _compare(f"{name}'s output", results[0][-1], y, tolerance)
@@ -184,7 +183,7 @@ def check(name: str, call: Call, results: tuple[Tensor, ...], tolerance: float) 
         e = int(call.ids[0, 0])
         token, slot = (call.ids == e).nonzero().T
         weights = [w[e].detach().double().requires_grad_() for w in layer.weights]
-        y = _expert(layer, call.x[token].detach().double(), *weights)
+        y = expert(layer, call.x[token].detach().double(), *weights)
         dy = call.dy[token].double() * call.routing[token, slot, None].detach()
         for got, want in zip(layer.gradients, torch.autograd.grad(y, weights, dy), strict=True):
             _compare(f"{name}'s weight gradient", got[e], want, tolerance)

@@ -35,8 +35,8 @@ typedef struct mw_launch_options {
     unsigned shuffle; /* If not 0, a seed for taking ready tasks in random order. */
 
     /* For a workspace on a GPU: the cudaStream_t to launch on, or null for the default stream.
-     * There `workers` counts blocks, of which each SM has at most one, and by default one. `team`
-     * and `checked` have no effect. */
+     * There `workers` counts blocks, of which each SM has at most one. By default all have one, or
+     * on several ranks seven in eight. `team` and `checked` have no effect. */
     void *stream;
 } mw_launch_options;
 

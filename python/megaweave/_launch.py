@@ -38,9 +38,9 @@ def options() -> bytes:
 
 
 @functools.lru_cache(maxsize=64)
-def options_on(stream: int) -> bytes:
+def options_on(stream: int, workers: int) -> bytes:
     """The same for a CUDA stream."""
-    return bytes(_abi.LaunchOptions(cancel=(_cancel.HOOK,), stream=stream))
+    return bytes(_abi.LaunchOptions(workers=workers, cancel=(_cancel.HOOK,), stream=stream))
 
 
 _UNSEEN = contextlib.nullcontext()

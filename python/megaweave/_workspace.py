@@ -41,6 +41,7 @@ class Workspace:
     def __init__(self, group: Group | int | None, owns: bool, device: int | None = None) -> None:
         self.handle = ctypes.c_void_p()
         self.is_open = True
+        self._lock = threading.Lock()
         self._is_plain = group is None and device is None
         self.gpus: dict[int, Workspace] = {}
         self.group = group if isinstance(group, Group) else None
@@ -57,9 +58,12 @@ class Workspace:
 
     def on(self, device: int) -> Workspace:
         """The workspace of the same ranks on a GPU."""
-        return self.gpus.get(device) or self.gpus.setdefault(
-            device, Workspace(self._group, owns=False, device=device)
-        )
+        with self._lock:
+            if device not in self.gpus:
+                if not self.is_open:
+                    raise Error("the workspace has been reset during the call")
+                self.gpus[device] = Workspace(self._group, owns=False, device=device)
+            return self.gpus[device]
 
     def check(self) -> None:
         """Waits for the launches on its GPUs, and raises the first failure among them."""
@@ -68,7 +72,8 @@ class Workspace:
             _loader.check(_loader.library().mw_workspace_check(workspace.handle, cancel))
 
     def close(self) -> None:
-        self.is_open = False
+        with self._lock:
+            self.is_open = False
         if not self._is_plain:
             _close(self.handle, self._own_group, self.gpus)
             return

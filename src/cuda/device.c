@@ -8,6 +8,10 @@
 
 #include "base/environment.h"
 
+enum {
+    SPARE_PART = 8
+};
+
 static mw_status read_memory(mw_workspace *workspace, void *target, const void *source,
                              size_t bytes)
 {
@@ -96,16 +100,12 @@ static mw_status check_gpu(int number, int *sms)
     const char *what = "ask what the GPU can do";
     int major = 0;
     int minor = 0;
-    int cooperates = 0;
     MW_CUDA_TRY(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, number), what);
     MW_CUDA_TRY(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, number), what);
-    MW_CUDA_TRY(cudaDeviceGetAttribute(&cooperates, cudaDevAttrCooperativeLaunch, number), what);
     MW_CUDA_TRY(cudaDeviceGetAttribute(sms, cudaDevAttrMultiProcessorCount, number), what);
     if (major < 8)
         return mw_fail(MW_ERROR_UNSUPPORTED, "GPU %d is sm_%d%d; the kernel needs sm_80 or newer",
                        number, major, minor);
-    if (!cooperates)
-        return mw_fail(MW_ERROR_UNSUPPORTED, "GPU %d lacks cooperative launches", number);
     return MW_OK;
 }
 
@@ -124,8 +124,7 @@ static mw_status open_device(mw_device *device)
 
     /* With unified addressing, which all of sm_80 have, the device takes the same pointer. */
     void *memory = NULL;
-    size_t bytes =
-        sizeof(mw_cuda_board) + (size_t)device->workspace->default_workers * sizeof(mw_cuda_visit);
+    size_t bytes = sizeof(mw_cuda_board) + (size_t)device->sms * sizeof(mw_cuda_visit);
     MW_CUDA_TRY(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), what);
     device->board = memset(memory, 0, bytes);
     device->visits = (mw_cuda_visit *)(device->board + 1);
@@ -140,12 +139,16 @@ static mw_status move_to_gpu(mw_workspace *workspace, int number)
     if (!workspace->group)
         MW_TRY(mw_environment_timeout(&timeout));
     MW_TRY(check_group(workspace));
-    MW_TRY(check_gpu(number, &workspace->default_workers));
+    int sms = 0;
+    MW_TRY(check_gpu(number, &sms));
+    /* A kernel that waits for other ranks leaves some SMs to their collectives on other streams. */
+    workspace->default_workers = workspace->ranks > 1 ? sms - sms / SPARE_PART : sms;
     mw_device *device = calloc(1, sizeof *device);
     if (!device)
         return mw_fail(MW_ERROR_MEMORY, "out of memory for a workspace");
     device->workspace = workspace;
     device->process = getpid();
+    device->sms = sms;
     device->timeout_ns = llround(fmin(timeout * 1e9, 0x1p62));
     pthread_mutex_init(&device->lock, NULL);
     workspace->backend = &backend;

@@ -23,6 +23,7 @@ typedef struct mw_watcher {
 struct mw_device {
     mw_workspace *workspace;
     pid_t process;
+    int sms;
     CUcontext
         context; /* The GPU's primary one, which PyTorch and all users of the runtime share. */
     CUresult (*get_context)(CUcontext *context);

@@ -41,8 +41,8 @@ mw_status mw_device_admit(mw_launch *launch, bool reserving)
     MW_ENTER(device);
     if (mw_board_read(&device->board->failed))
         MW_TRY(mw_device_check(workspace, &launch->options.cancel));
-    /* All blocks must run at once, and each may take a whole SM. */
-    launch->options.workers = (int)mw_min(launch->options.workers, workspace->default_workers);
+    /* A block takes a whole SM. */
+    launch->options.workers = (int)mw_min(launch->options.workers, device->sms);
     if (reserving)
         return MW_OK;
     MW_TRY(check_stream(device, launch->options.stream));
@@ -108,7 +108,8 @@ static mw_status enqueue(const mw_launch *launch, mw_cuda_launch *parameter)
     MW_CUDA_TRY(cudaStreamWaitEvent(stream, device->done, 0), "order two launches");
     device->begun = parameter->number;
     mw_eventcount_notify(&device->watcher.has_work);
-    cudaError_t error = cudaLaunchCooperativeKernel(
+    /* No block waits for another to begin, so it can run beside a kernel that waits for a peer. */
+    cudaError_t error = cudaLaunchKernel(
         mw_cuda_kernel_get()->function, (dim3){(unsigned)launch->options.workers, 1, 1},
         (dim3){MW_THREADS, 1, 1}, (void *[]){parameter}, MW_CUDA_SHARED_BYTES, stream);
     if (error != cudaSuccess) {

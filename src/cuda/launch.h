@@ -10,8 +10,8 @@ enum {
     MW_CUDA_TILE_BYTES = 96 << 10,
     MW_CUDA_SHARED_BYTES = 99 << 10,
     /* These keep a launch within the 4 KiB of a kernel's parameters. */
-    MW_CUDA_MAX_TENSORS = 52,
-    MW_CUDA_MAX_STAGES = 32,
+    MW_CUDA_MAX_TENSORS = 54,
+    MW_CUDA_MAX_STAGES = 40,
     MW_CUDA_MAX_RANKS = 16,
     MW_CUDA_VALUE_BYTES = 384,
     MW_CUDA_MESSAGE_BYTES = 192
@@ -70,6 +70,7 @@ typedef struct mw_cuda_board {
 typedef struct mw_cuda_control {
     alignas(MW_CACHE_LINE) int32_t outcome;
     alignas(MW_CACHE_LINE) int32_t left;
+    int32_t joined;
     int32_t announced;
     int32_t
         is_broken; /* A launch on several ranks ended in MW_FAILED: all later ones do nothing. */

@@ -72,7 +72,13 @@ static int64_t header_bytes(const mw_workspace *workspace)
     return 2 * (int64_t)sizeof(mw_cuda_header) * workspace->ranks;
 }
 
-static mw_status make_heap(mw_device *device, int64_t bytes, cudaIpcMemHandle_t *handle)
+/* What a rank tells the others of its heap. Processes number their GPUs differently. */
+typedef struct offer {
+    cudaIpcMemHandle_t handle;
+    char bus_id[24];
+} offer;
+
+static mw_status make_heap(mw_device *device, int64_t bytes, offer *ours)
 {
     const mw_workspace *workspace = device->workspace;
     void *heap = NULL;
@@ -82,7 +88,30 @@ static mw_status make_heap(mw_device *device, int64_t bytes, cudaIpcMemHandle_t 
                               "the tensors that other ranks send to", &heap));
     device->heaps[workspace->rank] = heap;
     MW_TRY(mw_device_clear(device, heap, (size_t)header_bytes(workspace)));
-    return mw_cuda_status(cudaIpcGetMemHandle(handle, heap), "share memory on the GPU");
+    MW_CUDA_TRY(cudaDeviceGetPCIBusId(ours->bus_id, sizeof ours->bus_id, workspace->device),
+                "identify the GPU");
+    return mw_cuda_status(cudaIpcGetMemHandle(&ours->handle, heap), "share memory on the GPU");
+}
+
+/* A signal is an atomic addition to the peer's memory. */
+static mw_status check_atomics(const mw_workspace *workspace, int rank, const char *bus_id)
+{
+    int peer = 0;
+    int has_atomics = 1;
+    if (mw_cuda_status(cudaDeviceGetByPCIBusId(&peer, bus_id), "find it") != MW_OK)
+        return mw_fail(MW_ERROR_UNSUPPORTED,
+                       "rank %d must see the GPU of rank %d, as in CUDA_VISIBLE_DEVICES: %s",
+                       workspace->rank, rank, mw_last_error());
+    if (peer != workspace->device)
+        MW_CUDA_TRY(cudaDeviceGetP2PAttribute(&has_atomics, cudaDevP2PAttrNativeAtomicSupported,
+                                              workspace->device, peer),
+                    "ask how two GPUs are linked");
+    if (!has_atomics)
+        return mw_fail(MW_ERROR_UNSUPPORTED,
+                       "the link between the GPUs of ranks %d and %d lacks native atomics, which "
+                       "NVLink has",
+                       workspace->rank, rank);
+    return MW_OK;
 }
 
 static mw_status map_peers(mw_device *device)
@@ -92,11 +121,13 @@ static mw_status map_peers(mw_device *device)
     for (int rank = 0; rank < workspace->ranks; rank++) {
         if (rank == workspace->rank)
             continue;
-        cudaIpcMemHandle_t handle;
-        memcpy(&handle, mw_step_payload(workspace->group, rank), sizeof handle);
+        offer theirs;
+        memcpy(&theirs, mw_step_payload(workspace->group, rank), sizeof theirs);
+        MW_TRY(check_atomics(workspace, rank, theirs.bus_id));
         void *heap = NULL;
         mw_status status = mw_cuda_status(
-            cudaIpcOpenMemHandle(&heap, handle, cudaIpcMemLazyEnablePeerAccess), "map its memory");
+            cudaIpcOpenMemHandle(&heap, theirs.handle, cudaIpcMemLazyEnablePeerAccess),
+            "map its memory");
         if (status != MW_OK)
             return mw_fail(status,
                            "the GPU of rank %d does not reach that of rank %d: %s. Each rank must "
@@ -141,9 +172,9 @@ mw_status mw_device_share(mw_workspace *workspace, int64_t bytes, void **block)
 {
     mw_device *device = workspace->gpu;
     char **heap = &device->heaps[workspace->rank];
-    cudaIpcMemHandle_t handle = {0};
-    mw_status status = make_heap(device, bytes, &handle);
-    status = mw_step_run(workspace->group, "alloc", status, &handle, sizeof handle);
+    offer ours = {0};
+    mw_status status = make_heap(device, bytes, &ours);
+    status = mw_step_run(workspace->group, "alloc", status, &ours, sizeof ours);
     bool may_be_mapped = status == MW_OK;
     if (may_be_mapped)
         status = mw_step_run(workspace->group, "alloc", map_peers(device), NULL, 0);

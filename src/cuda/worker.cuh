@@ -51,7 +51,10 @@ MW_OUTLINE void mw_join(const mw_cuda_launch *launch)
             slots->idle_since = mw_now();
     }
     mw_barrier();
-    if (mw_block() == 0 && !launch->control->is_broken) {
+    /* Blocks begin in any order, and some only when others have ended. */
+    bool is_first =
+        mw_ask_first_thread([&] { return !mw_add_relaxed(&launch->control->joined, 1); });
+    if (is_first && !launch->control->is_broken) {
         mw_scheduler_update update = mw_no_update();
         mw_scheduler_start(&worker->scheduler, thread, MW_THREADS, &update);
         mw_act_on(&update);
@@ -176,26 +179,37 @@ MW_INLINE void mw_report(const mw_cuda_launch *launch)
     }
     mw_signal_store(&board->outcome, control->is_broken ? MW_FAILED : control->outcome);
     control->outcome = MW_RUNNING;
-    control->left = control->announced = 0;
+    control->left = control->joined = control->announced = 0;
     mw_signal_store(&board->finished, launch->number);
 }
 
-MW_OUTLINE void mw_leave()
+template <typename Spoil> MW_INLINE void mw_leave(Spoil spoil)
 {
-    const mw_cuda_launch *launch = mw_this_worker()->launch;
+    mw_gpu_worker *worker = mw_this_worker();
+    const mw_cuda_launch *launch = worker->launch;
     if (!mw_ask_first_thread(
             [&] { return mw_add_acq_rel(&launch->control->left, 1) == mw_blocks() - 1; }))
         return;
-    if (launch->control->outcome != MW_DONE)
+    if (launch->control->outcome != MW_DONE) {
+        const mw_sections *image = &worker->scheduler.image;
         for (int64_t i = mw_thread(); i < launch->cleared_bytes / 8; i += MW_THREADS)
             ((uint64_t *)launch->scheduler.waits)[i] = 0;
+        if (mw_thread() == 0)
+            worker->task.params =
+                image->blob + image->stages[image->image->stages.count - 1].params;
+        mw_barrier();
+        spoil(&worker->task, launch->control->outcome == MW_FAILED);
+    }
     mw_barrier();
     if (mw_thread() == 0)
         mw_report(launch);
 }
 
-/* A kernel's whole body. `run(number, task)` runs a task of the kernel's own list. */
-template <typename Run> MW_INLINE void mw_work(const mw_cuda_launch *launch, Run run)
+/* A kernel's whole body. `run(number, task)` runs a task of the kernel's own list. After a
+ * failure, `spoil(task, may_have_added)` fills the outputs with NaN, and has the last stage's
+ * parameters. */
+template <typename Run, typename Spoil>
+MW_INLINE void mw_work(const mw_cuda_launch *launch, Run run, Spoil spoil)
 {
     mw_join(launch);
     if (!launch->control->is_broken) {
@@ -207,7 +221,7 @@ template <typename Run> MW_INLINE void mw_work(const mw_cuda_launch *launch, Run
             mw_end_task(kind);
         }
     }
-    mw_leave();
+    mw_leave(spoil);
 }
 
 #endif

@@ -6,12 +6,13 @@
 #include "ops/moe/cuda/exchange.cuh"
 #include "ops/moe/cuda/plan.cuh"
 #include "ops/moe/cuda/route.cuh"
+#include "ops/moe/cuda/spoil.cuh"
 
 /* In the order of the switch below. */
 static const char *const task_names[] = {
     "moe.route",   "moe.match",   "moe.send_records",    "moe.send_tokens",        "moe.plan",
     "moe.gate_up", "moe.product", "moe.back_activation", "moe.parameter_gradient", "moe.return",
-    "moe.combine"};
+    "moe.combine", "moe.sort",    "moe.list_rows"};
 
 MW_INLINE void run_task(int number, const mw_task *task)
 {
@@ -36,14 +37,20 @@ MW_INLINE void run_task(int number, const mw_task *task)
         return mw_moe_cuda::parameter_gradient(task);
     case 9:
         return mw_moe_cuda::return_results(task);
-    default:
+    case 10:
         return mw_moe_cuda::combine(task);
+    case 11:
+        return mw_moe_cuda::sort(task);
+    default:
+        return mw_moe_cuda::list_rows(task);
     }
 }
 
 MW_KERNEL(mw_kernel, mw_cuda_launch, launch)
 {
-    mw_work(&launch, [](int number, const mw_task *task) { run_task(number, task); });
+    mw_work(
+        &launch, [](int number, const mw_task *task) { run_task(number, task); },
+        [](const mw_task *task, bool may_have_added) { mw_moe_cuda::spoil(task, may_have_added); });
 }
 
 const mw_cuda_kernel *mw_cuda_kernel_get(void)

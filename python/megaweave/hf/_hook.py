@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _workspace
+from .. import _cuda, _workspace
 from ..experts import MegaMoeExperts
 from ..sharding import ExpertShard
 from ..sharding._tensor import is_packed
@@ -47,6 +47,7 @@ class Binding:
         self.top_k = top_k
         self.names = parameter_names(experts)
         self.shape = tuple(experts.down_proj.shape)
+        self.is_on_gpu = _cuda.device_of(experts.down_proj) is not None
         self.watch = _watch.Watch(experts)
         self.ranks = placement.size if placement else 1
         self.masked_id = count if is_split(experts) and not placement else None
@@ -61,7 +62,8 @@ class Binding:
             interleaved=experts.has_gate and not experts.is_concatenated,
             name=placement.name if placement else None,
             # On packed weights the first product takes little time, and its results much memory.
-            recompute=is_packed(experts.down_proj),
+            # A GPU would save room for all ranks' slots in every layer.
+            recompute=is_packed(experts.down_proj) or (self.ranks > 1 and self.is_on_gpu),
             precision=precision_of(experts),
             **activation._asdict(),
         )
@@ -76,7 +78,8 @@ class Binding:
             return None
         found = [getattr(experts, name) for name in self.names]
         # The layer checks the others against this one.
-        return found if found[1].shape == self.shape else None
+        has_moved = self.ranks > 1 and (_cuda.device_of(found[1]) is not None) != self.is_on_gpu
+        return found if found[1].shape == self.shape and not has_moved else None
 
 
 def _bind(experts: Experts, top_k: int) -> bool:

@@ -113,6 +113,8 @@ def obstacle(model: Any) -> str | None:
         # The model's own hooks run around its forward, whichever that is.
         if module is not model and (reason := _module_obstacle(module, model)):
             return f"its {path} {reason}"
+    if devices := {each.device.type for each in model.parameters()} - {"cpu"}:
+        return f"it has weights on {min(devices)}, and a whole model is one launch only on the CPU"
     if not _is_library_code(kind.forward):
         return "the forward of its class has been replaced"
     return _setting_obstacle(model)

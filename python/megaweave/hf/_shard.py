@@ -12,7 +12,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from ..sharding import ExpertShard, _modules, _wrappers
 from . import _activation, _hook, _peft, _placement
 from ._families import IMPLEMENTATION, Experts, check_parameters, find_experts, parameter_names
-from ._placement import Placement, group_of, placement_of
+from ._placement import Placement, placement_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,11 +68,13 @@ def _keep_local(experts: Experts, placement: Placement) -> None:
 
 
 def _any_rank_unfinished(model: nn.Module, finished: bool, synced: bool, **_: Any) -> bool:
-    """Stands in for generate's own vote, which asks the whole world and not the model's group."""
-    unfinished = torch.tensor(int(not finished))
+    """Stands in for generate's own vote, which asks the whole world and not the model's group. That
+    may have only NCCL, so this goes through SHMEM."""
+    unfinished = torch.tensor(int(not finished), device="cpu")
     if synced:
-        dist.all_reduce(unfinished, group=group_of(model))
-    return bool(unfinished)
+        placement = next(filter(None, map(placement_of, model.modules())))
+        unfinished = placement.share.all_gather(unfinished, "each step of generate")
+    return bool(unfinished.any())
 
 
 def _adapt_methods(model: nn.Module, sharded: set[Experts]) -> None:

@@ -63,6 +63,10 @@ static mw_status bind(mw_operand *operand)
             operand->name = "pre-activation";
         break;
     case MOE_POSITIONS:
+        /* In a large call, later stages write them. */
+        if (layer->is_on_gpu && operand->is_output)
+            operand->use = MW_OPERAND_HIDDEN;
+        break;
     case MOE_BOUNDS:
         break;
     case MOE_HIDDEN:
@@ -74,6 +78,8 @@ static mw_status bind(mw_operand *operand)
         if (port > MOE_SAVED && port < MOE_X_ROWS)
             operand->use = MW_OPERAND_HIDDEN;
     }
+    if (runs(operand, "moe.sort") || runs(operand, "moe.list_rows"))
+        operand->use = MW_OPERAND_HIDDEN;
     /* These stages declare results and scores, whichever of them the caller wants computed. */
     if (layer->is_backward && port >= MOE_HIDDEN &&
         (runs(operand, "moe.combine") || runs(operand, "moe.return")))

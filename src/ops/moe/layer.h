@@ -74,7 +74,13 @@ typedef enum mw_moe_port {
     MOE_TILES,    /* On a GPU: for each expert and job, the count of tiles. */
     MOE_BLOCKS,   /* Likewise, an mw_moe_block. */
     MOE_COMBINE,  /* Likewise, the count of tiles that sum results, and the tokens in each. */
-    MOE_X_ROWS,   /* For each row, the address of its token in x or in what arrived. */
+    /* On a GPU, the tile counts of the stages that spread a large call: for each peer and step of
+     * sorting, and for each peer the senders. The rows' listers are the last entry of MOE_COMBINE.
+     */
+    MOE_SORT_TILES,
+    MOE_SEND_TILES,
+    MOE_COUNTS, /* For each sorter: its slots of each expert, and its first bad one. */
+    MOE_X_ROWS, /* For each row, the address of its token in x or in what arrived. */
     MOE_DY_ROWS,
     MOE_ROW_WEIGHTS,
     MOE_HIDDEN,       /* act(g, u). Backward: weight * act(g, u). */
@@ -109,8 +115,8 @@ typedef struct mw_moe_layer {
     /* The launch has no other experts, so the notes take its header and can size its buffers by the
      * real routing. Otherwise they are an ordinary send, and the buffers fit the worst case. */
     int32_t has_header;
-    int32_t job; /* On a GPU an mw_moe_job, and for a stage that sends tokens, the port that it
-                    sends. */
+    int32_t job; /* On a GPU an mw_moe_job or an mw_moe_sorting, and for a stage that sends tokens,
+                    the port that it sends. */
 } mw_moe_layer;
 
 typedef struct mw_moe_record {

@@ -13,7 +13,8 @@ MW_SHARED void mw_moe_write_note(const mw_task *task, int rank, int64_t tokens)
     note[mw_moe_note_at(MOE_NOTE_TOKENS, mw_moe_ranks(task), rank)] = tokens;
     note[mw_moe_note_at(MOE_NOTE_SLOTS, mw_moe_ranks(task), rank)] =
         starts[rank + 1] - starts[rank];
-    note[mw_moe_note_at(MOE_NOTE_NEEDS_X, mw_moe_ranks(task), 0)] = mw_moe_needs_x(task);
+    if (rank == mw_moe_rank(task))
+        note[mw_moe_note_at(MOE_NOTE_NEEDS_X, mw_moe_ranks(task), 0)] = mw_moe_needs_x(task);
 }
 
 /* The records that one rank has for this one, which are sorted by expert, and where their rows are

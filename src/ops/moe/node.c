@@ -49,6 +49,14 @@ static mw_stage add(mw_graph *graph, mw_moe_layer *layer, const stage *s, int jo
     return mw_node_stage(graph, s->type, spec);
 }
 
+mw_stage mw_moe_add_spread(mw_graph *graph, mw_moe_layer *layer, int job, int64_t groups,
+                           mw_moe_port table, stage s)
+{
+    return add(
+        graph, layer, &s, job, false,
+        (mw_stage_spec){.groups = groups, .tile_table = layer->tensors[table], .tile_column = job});
+}
+
 static mw_stage add_single(mw_graph *graph, mw_moe_layer *layer, stage s)
 {
     return add(graph, layer, &s, 0, false, (mw_stage_spec){.groups = 1});
@@ -59,7 +67,10 @@ static mw_stage add_by_peer(mw_graph *graph, mw_moe_layer *layer, mw_moe_port se
     s.task_class = MW_CLASS_COMMUNICATION;
     return add(
         graph, layer, &s, (int)sent, false,
-        (mw_stage_spec){.groups = layer->shape.ranks - 1, .owner = "peer +", .first_owner = 1});
+        (mw_stage_spec){.groups = layer->shape.ranks - 1,
+                        .tile_table = sent == MOE_RECORDS ? 0 : layer->tensors[MOE_SEND_TILES],
+                        .owner = "peer +",
+                        .first_owner = 1});
 }
 
 mw_stage mw_moe_add_by_expert(mw_graph *graph, mw_moe_layer *layer, int job, stage s)
@@ -84,7 +95,8 @@ static void add_dispatch(mw_graph *graph, mw_moe_layer *layer, mw_stage *senders
                                .sends = {MOE_NOTES}, .reads = {MOE_NOTE}});
     add_single(graph, layer,
                (stage){"match", &mw_moe_task_match, MW_CLASS_COMMUNICATION,
-                       .writes = {MOE_PEERS, MOE_RECORDS_DUE, MOE_RESULTS_DUE, MOE_SCORES_DUE},
+                       .writes = {MOE_PEERS, MOE_RECORDS_DUE, MOE_RESULTS_DUE, MOE_SCORES_DUE,
+                                  MOE_SEND_TILES},
                        .reads = {MOE_HEADERS, MOE_NOTES}});
     *senders++ =
         add_by_peer(graph, layer, MOE_RECORDS,
@@ -110,10 +122,12 @@ void mw_moe_add_routing(mw_graph *graph, mw_moe_layer *layer, mw_stage *senders)
     add_single(graph, layer,
                (stage){"route", &mw_moe_task_route,
                        .writes = {MOE_POSITIONS, MOE_RECORDS, MOE_STARTS, MOE_SENT_TOKENS,
-                                  MOE_LAST_SENT, MOE_NOTE},
+                                  MOE_LAST_SENT, MOE_NOTE, MOE_SORT_TILES},
                        .reads = {MOE_IDS, MOE_ROUTING},
                        .scratch_bytes = (shape->experts + 1 + MOE_ROUTE_BATCH) * 8,
                        .gpu_scratch_bytes = mw_moe_gpu_route_bytes(shape)});
+    if (layer->is_on_gpu)
+        mw_moe_add_gpu_sorting(graph, layer);
     if (shape->ranks > 1)
         add_dispatch(graph, layer, senders);
     add_single(
@@ -121,9 +135,11 @@ void mw_moe_add_routing(mw_graph *graph, mw_moe_layer *layer, mw_stage *senders)
         (stage){"plan", &mw_moe_task_plan,
                 .writes = {MOE_BOUNDS, MOE_SEGMENTS, MOE_TILES, MOE_BLOCKS, MOE_COMBINE, MOE_X_ROWS,
                            MOE_DY_ROWS, MOE_ROW_WEIGHTS, MOE_OWN_ROWS, MOE_X_DUE, MOE_DY_DUE},
-                .reads = {MOE_RECORDS, MOE_RECORDS_IN, MOE_STARTS, MOE_PEERS},
+                .reads = {MOE_RECORDS, MOE_RECORDS_IN, MOE_STARTS, MOE_PEERS, MOE_HEADERS},
                 .scratch_bytes = (int64_t)shape->ranks * MOE_PLAN_BYTES,
                 .gpu_scratch_bytes = mw_moe_gpu_plan_bytes(shape)});
+    if (layer->is_on_gpu)
+        mw_moe_add_gpu_listing(graph, layer);
 }
 
 static mw_ffn ffn_of(const mw_moe_layer *layer)

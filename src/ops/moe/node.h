@@ -36,13 +36,21 @@ typedef struct mw_moe_stage {
     const char *name;
     const mw_task_type *type;
     mw_task_class task_class;
-    mw_moe_port writes[12], updates[3], sends[3], reads[11];
+    mw_moe_port writes[12], updates[5], sends[3], reads[11];
     int64_t scratch_bytes, gpu_scratch_bytes;
     bool background;
 } mw_moe_stage;
 
 /* On a GPU, column `job` of MOE_TILES has its tile counts. */
 mw_stage mw_moe_add_by_expert(mw_graph *graph, mw_moe_layer *layer, int job, mw_moe_stage stage);
+
+/* Column `job` of `table` has its tile counts. */
+mw_stage mw_moe_add_spread(mw_graph *graph, mw_moe_layer *layer, int job, int64_t groups,
+                           mw_moe_port table, mw_moe_stage stage);
+
+/* cuda/stages.c: what follows `route` and `plan` in a large call. */
+void mw_moe_add_gpu_sorting(mw_graph *graph, mw_moe_layer *layer);
+void mw_moe_add_gpu_listing(mw_graph *graph, mw_moe_layer *layer);
 
 /* cuda/stages.c: a GPU's products and gradients, in place of the linear nodes. */
 void mw_moe_add_gpu_products(mw_graph *graph, mw_moe_layer *layer);

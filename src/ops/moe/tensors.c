@@ -1,4 +1,5 @@
 #include "ops/moe/cuda/jobs.h"
+#include "ops/moe/cuda/scratch.h"
 #include "ops/moe/node.h"
 
 typedef struct adder {
@@ -79,7 +80,12 @@ static void add_tables(const adder *a)
         return;
     add(a, MOE_TILES, "tile counts", table(groups, MOE_JOBS));
     add(a, MOE_BLOCKS, "tile sizes", table(groups, MOE_JOBS * sizeof(mw_moe_block) / 8));
-    add(a, MOE_COMBINE, "combine tiles", table(1, 2));
+    add(a, MOE_COMBINE, "combine tiles", table(1, 3));
+    add(a, MOE_SORT_TILES, "sorting tiles", table(shape->ranks, MOE_SORTINGS));
+    add(a, MOE_COUNTS, "slot counts",
+        table((int64_t)MOE_GPU_SORT_TILES * MOE_GPU_SORTERS, shape->experts + 1));
+    if (shape->ranks > 1)
+        add(a, MOE_SEND_TILES, "sending tiles", table(shape->ranks - 1, 1));
 }
 
 static void add_rows(const adder *a)

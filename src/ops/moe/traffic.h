@@ -146,7 +146,7 @@ typedef struct mw_moe_parcel {
     int64_t row_bytes, batch;
 } mw_moe_parcel;
 
-/* One task sends all of a peer's tokens, so that a signal of n means that the first n are there. */
+/* On a CPU one task sends them all, so that a signal of n means that the first n are there. */
 MW_SHARED mw_moe_parcel mw_moe_parcel_of(const mw_task *task)
 {
     int rank = mw_moe_peer_at(task, task->group);

@@ -47,6 +47,11 @@ foreach(function malloc calloc realloc aligned_alloc)
 endforeach()
 
 mw_cuda_test(moe_values ../ops/test_moe_values.c)
+if(TARGET test_gpu_moe_values)
+  add_test(NAME gpu_moe_values_full_grid COMMAND test_gpu_moe_values)
+  set_tests_properties(gpu_moe_values_full_grid PROPERTIES LABELS gpu SKIP_RETURN_CODE 77
+                       ENVIRONMENT MW_TEST_ALL_WORKERS=1)
+endif()
 mw_cuda_test(moe_bits ../ops/test_moe_bits.c)
 mw_cuda_test(tiles test_tiles.c)
 add_dependencies(stress_tests test_cuda_moe_values test_cuda_moe_bits)

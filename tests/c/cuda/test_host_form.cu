@@ -153,8 +153,8 @@ static void run(trial given)
     assert_cuda(cudaMalloc((void **)&given.device, 4 * WORDS));
     assert_cuda(cudaMemcpy(given.device, given.host, 4 * WORDS, cudaMemcpyHostToDevice));
     void *arguments[] = {&given};
-    assert_cuda(cudaLaunchCooperativeKernel((const void *)try_body, 2, MW_THREADS, arguments,
-                                            SHARED_BYTES, nullptr));
+    assert_cuda(
+        cudaLaunchKernel((const void *)try_body, 2, MW_THREADS, arguments, SHARED_BYTES, nullptr));
     assert_cuda(cudaDeviceSynchronize());
     free(given.host);
 }

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "support/check.h"
 
@@ -75,9 +76,10 @@ static mw_moe_gradient gradient(const moe_call *call, int port)
 moe_call moe_call_create(const moe_problem *problem, mw_workspace *workspace, int rank)
 {
     const moe_case *spec = &problem->spec;
-    moe_call call = {.problem = problem,
-                     .workspace = workspace,
-                     .launch = {.size = sizeof call.launch, .workers = 2}};
+    moe_call call = {
+        .problem = problem,
+        .workspace = workspace,
+        .launch = {.size = sizeof call.launch, .workers = getenv("MW_TEST_ALL_WORKERS") ? 0 : 2}};
     int64_t first_token = 0;
     for (int before = 0; before < rank; before++)
         first_token += spec->tokens[before];

@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -14,10 +17,14 @@ from torch.utils.checkpoint import checkpoint
 import megaweave
 import megaweave.experts
 from docs.pages import blocks, execute
+from hf.models import small_model, tokens
 from megaweave.cli import main
 from megaweave.diagnostics import dumper, profiler
+from megaweave.hf import shard_experts
 from on_gpu.device import device_name, here, on_cpu, there, wait
 from support.layers import PARAMETERS, Layer, assert_same, call, leaves, results, share
+
+pytestmark = pytest.mark.oldest
 
 SMALL = Layer(experts=3, tokens=9, biased=True, dtype=torch.bfloat16)
 LAYERS = [
@@ -123,6 +130,81 @@ def counts(rank, size):
 
 def test_a_pass_is_one_launch_also_after_a_reset(run):
     run(1, counts)
+
+
+def resets(rank, size):
+    module, tensors = SMALL.module(), there(SMALL.inputs())
+    wanted, done = here({"y": call(module, tensors)}), 0
+    with ThreadPoolExecutor(1) as pool:
+        while done < 5:
+            pending = pool.submit(call, module, tensors)
+            time.sleep(0.002 * done)
+            megaweave.experts.reset()
+            try:
+                assert_same(here({"y": pending.result()}), wanted)
+            except megaweave.Error as error:
+                assert re.search("closed|reset|destroyed", str(error))
+            done += 1
+    assert_same(here({"y": call(module, tensors)}), wanted)
+
+
+def test_a_reset_lets_a_call_under_way_end_or_refuses_it(run):
+    run(1, resets)
+
+
+def limits(rank, size, folder):
+    module, tensors = SMALL.module(), there(SMALL.inputs())
+    megaweave.experts.set_gpu_workers(1)
+    try:
+        with profiler.profile() as capture:
+            call(module, tensors)
+    finally:
+        megaweave.experts.set_gpu_workers(None)
+    capture.export_chrome_trace(folder / "trace.json")
+
+
+def test_python_sets_the_workers(run, tmp_path):
+    run(1, limits, tmp_path)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len({event["tid"] for event in events if event.get("cat") == "compute"}) == 1
+
+
+def lacks(rank, size):
+    module, tensors = SMALL.module(), there(SMALL.inputs())
+    first = tensors["gate_up"]
+    factors = first.new_zeros(len(first), 2, first.shape[2]), first.new_zeros(*first.shape[:2], 2)
+    with pytest.raises(megaweave.Error, match="no adapters"):
+        call(module, tensors, adapters=(factors, None))
+    layer = megaweave.MegaMoeExperts(32, 32, 1, 1)
+    weights = [megaweave.PackedTensor.quantize(torch.ones(1, n, 32), "q8_0") for n in (64, 32)]
+    given = {"x": torch.ones(1, 32), "ids": torch.zeros(1, 1).long(), "w": torch.ones(1, 1)}
+    with pytest.raises(ValueError, match="quantised weights"):
+        layer(*there(given).values(), weights)
+
+
+def test_what_the_gpu_lacks_is_refused_by_name(run):
+    run(1, lacks)
+
+
+def sharded_model(rank, size):
+    """Its group takes no CPU tensors, as one of NCCL alone would not."""
+    model = shard_experts(small_model("mixtral").to(device_name()), dist.group.WORLD)
+    ids = tokens(1, 3).to(device_name())
+    with mock.patch.object(dist.ProcessGroup, "allreduce", side_effect=AssertionError):
+        assert model.generate(ids, max_new_tokens=1 + rank).shape[1] == 4 + rank
+        loss = model(ids, labels=ids).loss
+        assert (
+            megaweave.MegaMoeExperts(1, 1, 1, 1, ep_group=dist.group.WORLD).workspace_stats()[
+                "saved_bytes"
+            ]
+            < 4096
+        )
+        loss.backward()
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 0
+
+
+def test_a_sharded_model_needs_no_cpu_collectives_and_saves_no_worst_case(run):
+    run(2, sharded_model)
 
 
 def diagnoses(rank, size, folder):

@@ -8,6 +8,8 @@ from megaweave import _cuda
 from support import ranks
 from support.layers import Layer, call
 
+pytestmark = pytest.mark.oldest
+
 
 def switched_off(rank, size):
     layer = Layer()
@@ -47,6 +49,13 @@ def test_the_benchmarks_contenders_agree(checkout, monkeypatch, capsys):
     monkeypatch.setattr(gpu, "calls_a_sample", lambda _: 1)
     gpu.time_shape(gpu.new_table(cpu), "tiny", layers, [1, 8], rounds=1)
     assert capsys.readouterr().out.count("| tiny") == 4
+
+    def spoilt(call):
+        return (gpu.Grouped(layers[0].shape)(call)[0].index_fill(0, torch.tensor([3]), 0),)
+
+    spoilt.name, call = "a peer", next(gpu.calls(layers, 100, True))
+    with pytest.raises(SystemExit, match="output in row 3"):
+        gpu.check(spoilt, call, gpu.reference(call), gpu.PEER_TOLERANCE)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
-/* What plan.c does, by a whole worker. A cell is the rows of one expert that one rank sent, and
- * cells are in the order of the rows. */
+/* What plan.c does, by a whole worker, though in a large call a later stage lists the rows. A cell
+ * is the rows of one expert that one rank sent, and cells are in the order of the rows. */
 #ifndef MW_OPS_MOE_CUDA_PLAN_CUH
 #define MW_OPS_MOE_CUDA_PLAN_CUH
 
@@ -7,6 +7,7 @@
 #include "ops/moe/cuda/arithmetic.cuh"
 #include "ops/moe/cuda/combine.cuh"
 #include "ops/moe/listing.h"
+#include "ops/moe/traffic.h"
 
 namespace mw_moe_cuda
 {
@@ -50,40 +51,50 @@ MW_INLINE void find_cells(const mw_task *task, cells found)
             found.rows[cell] = row;
         if (cell <= count && cell % ranks == 0)
             mw_moe_table(task, MOE_BOUNDS)[cell / ranks] = row;
-        if (cell < count && !rows)
-            mw_moe_list_segment(task, cell, {row, 0, 0}, 0);
+        if (cell >= count || ranks == 1)
+            continue;
+        /* Several workers send a rank's tokens, in no order, so an expert waits for them all. */
+        int from = cell % ranks;
+        int64_t tokens =
+            rows && from != task->rank ? mw_moe_noted(task, MOE_NOTE_TOKENS, from, task->rank) : 0;
+        int64_t result = mw_moe_source_of(task, from).first_result + found.records[cell];
+        mw_moe_list_segment(task, cell, {row, rows, result}, tokens);
     }
     mw_barrier();
 }
 
-/* A warp lists the rows of a cell that has some. */
-MW_INLINE void list_cell(const mw_task *task, cells found, int cell)
+/* The share of `thread`, among `threads`, in listing a cell's rows from its first `record` on. */
+MW_INLINE void list_cell(const mw_moe_source *source, int64_t record, int64_t row, int64_t rows,
+                         int thread, int threads)
 {
     constexpr int IN_FLIGHT = 4;
-    const mw_moe_source source = mw_moe_source_of(task, cell % task->ranks);
-    int64_t record = found.records[cell];
-    int64_t row = found.rows[cell];
-    int64_t rows = found.rows[cell + 1] - row;
-    int lane = mw_thread() % MW_WARP;
-    int64_t tokens = 0;
-    for (int64_t first = lane; first < rows; first += (int64_t)IN_FLIGHT * MW_WARP) {
+    for (int64_t first = thread; first < rows; first += (int64_t)IN_FLIGHT * threads) {
         mw_moe_record read[IN_FLIGHT] = {};
         MW_UNROLL
         for (int64_t i = 0; i < IN_FLIGHT; i++)
-            if (first + i * MW_WARP < rows)
+            if (first + i * threads < rows)
                 // NOLINTNEXTLINE(*NonNullParamChecker): a source with rows has records.
-                read[i] = source.records[record + first + i * MW_WARP];
+                read[i] = source->records[record + first + i * threads];
         MW_UNROLL
-        for (int64_t i = 0; i < IN_FLIGHT; i++) {
-            int64_t at = first + i * MW_WARP;
-            if (at < rows)
-                tokens = mw_max(tokens, mw_moe_list_row(&source, read[i], record + at, row + at));
-        }
+        for (int64_t i = 0; i < IN_FLIGHT; i++)
+            if (int64_t at = first + i * threads; at < rows)
+                mw_moe_list_row(source, read[i], record + at, row + at);
     }
-    for (int distance = 1; distance < MW_WARP && task->ranks > 1; distance *= 2)
-        tokens = mw_max(tokens, mw_shuffle(tokens, lane ^ distance));
-    if (lane == 0)
-        mw_moe_list_segment(task, cell, {row, rows, source.first_result + record}, tokens);
+}
+
+MW_OUTLINE void list_rows(const mw_task *task)
+{
+    const int64_t *bounds = mw_moe_table(task, MOE_BOUNDS);
+    const auto *segments = (const mw_moe_segment *)mw_moe_data(task, MOE_SEGMENTS);
+    int64_t count = mw_moe_groups(&mw_moe_layer_of(task)->shape) * task->ranks;
+    for (int64_t cell = task->tile; cell < count; cell += task->tiles) {
+        const mw_moe_source source = mw_moe_source_of(task, (int)(cell % task->ranks));
+        const mw_moe_segment own =
+            segments ? segments[cell]
+                     : mw_moe_segment{bounds[cell], bounds[cell + 1] - bounds[cell], bounds[cell]};
+        list_cell(&source, own.result - source.first_result, own.row, own.rows, mw_thread(),
+                  MW_THREADS);
+    }
 }
 
 MW_INLINE void cut_experts(const mw_task *task, cells found)
@@ -123,12 +134,19 @@ MW_OUTLINE void plan(const mw_task *task)
     cells found = {memory, memory + bytes / 16};
     find_cells(task, found);
     int count = (int)mw_moe_groups(shape) * task->ranks;
-    for (int cell = mw_thread() / MW_WARP; cell < count; cell += MW_WARPS)
-        if (found.rows[cell + 1] > found.rows[cell])
-            list_cell(task, found, cell);
+    bool is_large = found.rows[count] > MOE_GPU_STRETCH;
+    for (int cell = mw_thread() / MW_WARP; cell < count && !is_large; cell += MW_WARPS) {
+        if (int64_t rows = found.rows[cell + 1] - found.rows[cell]) {
+            const mw_moe_source source = mw_moe_source_of(task, cell % task->ranks);
+            list_cell(&source, found.records[cell], found.rows[cell], rows, mw_thread() % MW_WARP,
+                      MW_WARP);
+        }
+    }
     cut_experts(task, found);
-    if (mw_thread() == 0)
-        mw_moe_cut_combine(task, combined_tokens(task));
+    if (mw_thread() != 0)
+        return;
+    mw_moe_cut_combine(task, combined_tokens(task));
+    mw_moe_table(task, MOE_COMBINE)[MOE_LISTERS] = is_large ? mw_min(count, task->workers) : 0;
 }
 
 } // namespace mw_moe_cuda

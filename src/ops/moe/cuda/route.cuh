@@ -1,5 +1,5 @@
-/* What route.c does, by a whole worker: a counting sort in which each warp takes one stretch of the
- * slots, so that equal ids keep their order. */
+/* What route.c does, as a counting sort in which each warp takes one stretch of the slots, so that
+ * equal ids keep their order. One worker does all of a small call, and a large one takes stages. */
 #ifndef MW_OPS_MOE_CUDA_ROUTE_CUH
 #define MW_OPS_MOE_CUDA_ROUTE_CUH
 
@@ -52,8 +52,8 @@ template <bool PLACES> MW_INLINE int64_t pass_slots(const mw_task *task, int64_t
     int64_t *positions = mw_moe_table(task, MOE_POSITIONS);
     auto *records = (mw_moe_record *)mw_moe_data(task, MOE_RECORDS);
     int64_t slots = ids.rows * shape.top_k;
-    int64_t each = mw_round_up(mw_divide_up(slots, MW_WARPS), MW_WARP);
-    int64_t first = mw_thread() / MW_WARP * each;
+    int64_t each = mw_round_up(mw_divide_up(slots, task->tiles * MW_WARPS), MW_WARP);
+    int64_t first = (task->tile * MW_WARPS + mw_thread() / MW_WARP) * each;
     int64_t end = mw_min(slots, first + each);
     int lane = mw_thread() % MW_WARP;
     int64_t bad = -1;
@@ -112,20 +112,20 @@ MW_INLINE bool refuse_ids(const mw_task *task, int64_t bad)
     return true;
 }
 
-/* Turns counts[warp][expert] into first positions, and notes where each rank's begin. */
-MW_INLINE void sum_counts(const mw_task *task, int64_t *counts)
+/* Turns counts[sorter][expert] into first positions, and notes where each rank's begin. */
+MW_INLINE void sum_counts(const mw_task *task, int64_t *counts, int64_t sorters, int64_t pitch)
 {
     int64_t experts = mw_moe_layer_of(task)->shape.experts;
     int64_t total = 0;
     for (int64_t first = 0; first < experts; first += MW_THREADS) {
         int64_t expert = first + mw_thread();
         int64_t sum = 0;
-        for (int warp = 0; warp < MW_WARPS && expert < experts; warp++)
-            sum += counts[warp * experts + expert];
+        for (int64_t sorter = 0; sorter < sorters && expert < experts; sorter++)
+            sum += counts[sorter * pitch + expert];
         int64_t position = mw_scan(sum, &total);
-        for (int warp = 0; warp < MW_WARPS && expert < experts; warp++) {
-            int64_t count = counts[warp * experts + expert];
-            counts[warp * experts + expert] = position;
+        for (int64_t sorter = 0; sorter < sorters && expert < experts; sorter++) {
+            int64_t count = counts[sorter * pitch + expert];
+            counts[sorter * pitch + expert] = position;
             position += count;
         }
     }
@@ -167,27 +167,81 @@ MW_INLINE int64_t list_tokens(const mw_task *task, int64_t first, int64_t end)
     return tokens;
 }
 
-MW_OUTLINE void route(const mw_task *task)
+MW_INLINE void note_rank(const mw_task *task, int rank)
+{
+    const int64_t *starts = mw_moe_table(task, MOE_STARTS);
+    int64_t tokens = rank == task->rank ? 0 : list_tokens(task, starts[rank], starts[rank + 1]);
+    if (mw_thread() == 0)
+        mw_moe_write_note(task, rank, tokens);
+}
+
+/* This warp's counts, which begin as a copy of `from`, or at zero. */
+MW_INLINE int64_t *own_counts(const mw_task *task, const int64_t *from)
 {
     const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
     auto *counts = (int64_t *)mw_task_memory(task, mw_moe_gpu_route_bytes(shape));
     int64_t *next = counts + mw_thread() / MW_WARP * shape->experts;
     for (int64_t expert = mw_thread() % MW_WARP; expert < shape->experts; expert += MW_WARP)
-        next[expert] = 0;
+        next[expert] = from ? from[expert] : 0;
     mw_warp_barrier();
+    return next;
+}
+
+MW_OUTLINE void route(const mw_task *task)
+{
+    const mw_moe_shape *shape = &mw_moe_layer_of(task)->shape;
+    int64_t slots = mw_moe_view(task, MOE_IDS)->rows * shape->top_k;
+    int64_t tiles = mw_min(mw_divide_up(slots, MOE_GPU_STRETCH), MOE_GPU_SORT_TILES);
+    if (int at = mw_thread(); at < task->ranks * MOE_SORTINGS)
+        mw_moe_table(task, MOE_SORT_TILES)[at] =
+            tiles < 2 ? 0 : (at == MOE_SORT_COUNT || at == MOE_SORT_PLACE ? tiles : 1);
+    if (tiles > 1)
+        return;
+    int64_t *next = own_counts(task, NULL);
     if (refuse_ids(task, pass_slots<false>(task, next)))
         return;
-    sum_counts(task, counts);
+    sum_counts(task, next - mw_thread() / MW_WARP * shape->experts, MW_WARPS, shape->experts);
     pass_slots<true>(task, next);
     if (task->ranks == 1)
         return;
     mw_barrier();
-    const int64_t *starts = mw_moe_table(task, MOE_STARTS);
-    for (int rank = 0; rank < task->ranks; rank++) {
-        int64_t tokens = rank == task->rank ? 0 : list_tokens(task, starts[rank], starts[rank + 1]);
-        if (mw_thread() == 0)
-            mw_moe_write_note(task, rank, tokens);
-    }
+    for (int rank = 0; rank < task->ranks; rank++)
+        note_rank(task, rank);
+}
+
+MW_INLINE void count_slots(const mw_task *task, int64_t *row, int64_t experts)
+{
+    int lane = mw_thread() % MW_WARP;
+    int64_t *next = own_counts(task, NULL);
+    int64_t bad = pass_slots<false>(task, next);
+    bad = bad < 0 ? INT64_MAX : bad;
+    for (int distance = 1; distance < MW_WARP; distance *= 2)
+        bad = mw_min(bad, mw_shuffle(bad, lane ^ distance));
+    mw_warp_barrier();
+    for (int64_t expert = lane; expert < experts; expert += MW_WARP)
+        row[expert] = next[expert];
+    if (lane == 0)
+        row[experts] = bad == INT64_MAX ? -1 : bad;
+}
+
+static_assert(MOE_GPU_SORT_TILES * MOE_GPU_SORTERS <= MW_THREADS);
+
+MW_OUTLINE void sort(const mw_task *task)
+{
+    const mw_moe_layer *layer = mw_moe_layer_of(task);
+    int64_t experts = layer->shape.experts;
+    int64_t *counts = mw_moe_table(task, MOE_COUNTS);
+    int64_t *row = counts + (task->tile * MW_WARPS + mw_thread() / MW_WARP) * (experts + 1);
+    int64_t sorters = mw_moe_table(task, MOE_SORT_TILES)[MOE_SORT_COUNT] * MW_WARPS;
+    if (layer->job == MOE_SORT_COUNT)
+        count_slots(task, row, experts);
+    else if (layer->job == MOE_SORT_PLACE)
+        pass_slots<true>(task, own_counts(task, row));
+    else if (layer->job == MOE_SORT_LIST)
+        note_rank(task, (int)task->group);
+    else if (!refuse_ids(task, mw_thread() < sorters ? counts[mw_thread() * (experts + 1) + experts]
+                                                     : -1))
+        sum_counts(task, counts, sorters, experts + 1);
 }
 
 } // namespace mw_moe_cuda

@@ -1,6 +1,7 @@
 /* A GPU's products and gradients as the host sees them: their stages, and for the tools what each
  * tile touches. */
 #include "ops/moe/cuda/jobs.h"
+#include "ops/moe/cuda/scratch.h"
 #include "ops/moe/node.h"
 
 typedef mw_moe_stage stage;
@@ -9,6 +10,44 @@ static mw_status refuse(const mw_task *task)
 {
     (void)task;
     return mw_fail(MW_ERROR_UNSUPPORTED, "a GPU's task has reached the CPU");
+}
+
+/* The tiles write scattered entries of tables, which the tools do not show. */
+static void narrow_to_nothing(const mw_task *task, int access, mw_tensor tensor, mw_region *region)
+{
+    (void)task;
+    (void)access;
+    (void)tensor;
+    *region = (mw_region){0};
+}
+
+void mw_moe_add_gpu_sorting(mw_graph *graph, mw_moe_layer *layer)
+{
+    static const mw_task_type type = {sizeof type, "moe.sort", refuse, narrow_to_nothing};
+    const stage stages[] = {
+        [MOE_SORT_COUNT] = {"count slots", &type, .writes = {MOE_COUNTS}, .reads = {MOE_IDS},
+                            .gpu_scratch_bytes = mw_moe_gpu_route_bytes(&layer->shape)},
+        [MOE_SORT_SUM] = {"sum counts", &type, .updates = {MOE_COUNTS, MOE_STARTS},
+                          .reads = {MOE_IDS}},
+        [MOE_SORT_PLACE] = {"place slots", &type, .updates = {MOE_POSITIONS, MOE_RECORDS},
+                            .reads = {MOE_COUNTS, MOE_IDS, MOE_ROUTING},
+                            .gpu_scratch_bytes = mw_moe_gpu_route_bytes(&layer->shape)},
+        [MOE_SORT_LIST] = {"list tokens", &type,
+                           .updates = {MOE_RECORDS, MOE_SENT_TOKENS, MOE_NOTE},
+                           .reads = {MOE_POSITIONS, MOE_STARTS}}};
+    for (int job = 0; job < MOE_SORTINGS - (layer->shape.ranks == 1); job++)
+        mw_moe_add_spread(graph, layer, job, job == MOE_SORT_LIST ? layer->shape.ranks : 1,
+                          MOE_SORT_TILES, stages[job]);
+}
+
+void mw_moe_add_gpu_listing(mw_graph *graph, mw_moe_layer *layer)
+{
+    static const mw_task_type type = {sizeof type, "moe.list_rows", refuse, narrow_to_nothing};
+    mw_moe_add_spread(graph, layer, MOE_LISTERS, 1, MOE_COMBINE,
+                      (stage){"list rows", &type,
+                              .updates = {MOE_X_ROWS, MOE_DY_ROWS, MOE_ROW_WEIGHTS, MOE_OWN_ROWS},
+                              .reads = {MOE_BOUNDS, MOE_SEGMENTS, MOE_RECORDS, MOE_RECORDS_IN,
+                                        MOE_STARTS, MOE_PEERS}});
 }
 
 /* Accesses 0 and 1 of the gate and up product are the two halves of (g, u). */

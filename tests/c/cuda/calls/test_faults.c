@@ -1,4 +1,5 @@
 /* Failures that a kernel meets, or that other ranks cause. The last rank is the culprit. */
+#include <math.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -66,6 +67,18 @@ static mw_status other_gradients(const scene *at, moe_call *call)
     return moe_call_backward(&spoilt);
 }
 
+/* Those outputs hold NaN, and all else is as it was. */
+static void check_spoilt(moe_call *call, int first, int end)
+{
+    for (tensor *output = call->ports + first; output < call->ports + end; output++) {
+        assert_true(!tensor_count(output) || !tensor_is_poison(output));
+        for (int64_t i = 0; i < tensor_count(output); i++)
+            assert_true(isnan(tensor_get(output, i)));
+        tensor_poison(output);
+    }
+    moe_check_untouched(call);
+}
+
 static void check_messages(scene *at)
 {
     static mw_status (*const mishaps[])(const scene *, moe_call *) = {
@@ -84,7 +97,10 @@ static void check_messages(scene *at)
         assert_int_equal(mishaps[i](at, &at->call), wanted.status);
         if (wanted.status != MW_OK)
             assert_string_equal(mw_last_error(), wanted.message);
-        moe_check_untouched(&at->call);
+        if (mishaps[i] == bad_id_backward)
+            check_spoilt(&at->call, MOE_D_X, MOE_PORTS);
+        else
+            check_spoilt(&at->call, MOE_Y, MOE_Y + (mishaps[i] == bad_id_forward));
         moe_check_forward(&model);
         moe_check_forward(&at->call);
     }
@@ -114,7 +130,7 @@ static void check_next_call(scene *at)
     expect_bad_id(at, begin_forward(call), "77");
     assert_null(call->saved);
     assert_ok(mw_workspace_check(at->workspace, NULL));
-    moe_check_untouched(call);
+    check_spoilt(call, MOE_Y, MOE_Y + 1);
     moe_check_passes(call);
 }
 
@@ -164,6 +180,25 @@ static void the_first_fault_comes_once_from_a_later_call(void **state)
     on_one_and_two_ranks(check_next_call);
     on_one_and_two_ranks(check_first_of_several);
     scene_run((moe_case){SMALL, ON(2, 8, 7)}, check_by_one_rank);
+}
+
+static void check_late_ids(scene *at)
+{
+    moe_call *call = &at->call;
+    const int64_t slots[] = {2777, 4100};
+    for (size_t i = 0; i < COUNT_OF(slots) && is_culprit(at); i++)
+        tensor_set(&call->ports[MOE_IDS], slots[i], 77 + (double)i);
+    assert_fails(moe_call_forward(call), is_culprit(at) ? MW_ERROR_ARGUMENT : MW_ERROR_PEER,
+                 "token 1388, slot 1 has id 77");
+    for (size_t i = 0; i < COUNT_OF(slots) && is_culprit(at); i++)
+        tensor_set(&call->ports[MOE_IDS], slots[i], call->values[MOE_IDS][slots[i]]);
+    moe_check_forward(call);
+}
+
+static void a_large_call_names_its_first_bad_id(void **state)
+{
+    (void)state;
+    scene_run((moe_case){SMALL, ON(2, 1, 2100)}, check_late_ids);
 }
 
 typedef enum moment {
@@ -309,6 +344,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_failure_reads_as_on_the_cpu_and_the_next_call_works),
         cmocka_unit_test(the_first_fault_comes_once_from_a_later_call),
+        cmocka_unit_test(a_large_call_names_its_first_bad_id),
         cmocka_unit_test(a_rank_is_killed),
         cmocka_unit_test(a_rank_is_killed_while_a_launch_blocks),
         cmocka_unit_test(a_rank_never_comes_or_stalls),

@@ -208,6 +208,23 @@ static void a_forked_child_is_refused_and_disturbs_no_launch(void **state)
     on_one_and_two_ranks(check_fork);
 }
 
+#if ON_HOST_FORM
+static void check_link(scene *at)
+{
+    setenv("FAKE_CUDA_ATOMICS", "0", 1);
+    assert_int_not_equal(moe_call_forward(&at->call), MW_OK);
+    assert_non_null(strstr(mw_last_error(), "lacks native atomics"));
+    unsetenv("FAKE_CUDA_ATOMICS");
+    moe_check_passes(&at->call);
+}
+
+static void peers_need_native_atomics(void **state)
+{
+    (void)state;
+    scene_run((moe_case){SMALL, ON(2, 8, 7)}, check_link);
+}
+#endif
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -216,6 +233,9 @@ int main(void)
         cmocka_unit_test(pointers_and_streams_must_be_of_the_workspaces_gpu),
         cmocka_unit_test(a_group_serves_both_kinds_of_workspace_but_not_in_one_call),
         cmocka_unit_test(a_forked_child_is_refused_and_disturbs_no_launch),
+#if ON_HOST_FORM
+        cmocka_unit_test(peers_need_native_atomics),
+#endif
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -214,6 +214,20 @@ static void a_thread_keeps_its_gpu_and_no_other_gets_a_context(void **state)
     scene_run((moe_case){SMALL, ON(2, 8, 7)}, check_contexts);
 }
 
+static void check_one_free_sm(scene *at)
+{
+    setenv("FAKE_CUDA_ONE_FREE_SM", "1", 1);
+    at->call.launch.workers = 0;
+    moe_check_passes(&at->call);
+    moe_check_passes(&at->call);
+}
+
+static void a_launch_ends_while_other_kernels_hold_all_but_one_sm(void **state)
+{
+    (void)state;
+    on_one_and_two_ranks(check_one_free_sm);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -224,6 +238,7 @@ int main(void)
         cmocka_unit_test(destroying_closing_and_exiting_wait_for_the_launches),
         cmocka_unit_test(a_capture_takes_no_pass_and_survives_those_beside_it),
         cmocka_unit_test(a_thread_keeps_its_gpu_and_no_other_gets_a_context),
+        cmocka_unit_test(a_launch_ends_while_other_kernels_hold_all_but_one_sm),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

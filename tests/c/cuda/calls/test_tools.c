@@ -146,6 +146,20 @@ static void a_trace_shows_a_failed_launch(void **state)
     on_one_and_two_ranks(check_failed_launch);
 }
 
+/* A GPU has stages of its own, so its tasks have other numbers. */
+static char *without_tasks(char *summary)
+{
+    char *to = summary;
+    int commas = 0;
+    for (const char *at = summary; *at; at++) {
+        commas = *at == '\n' ? 0 : commas + (*at == ',');
+        if (commas != 10 || *at == ',')
+            *to++ = *at;
+    }
+    *to = 0;
+    return summary;
+}
+
 /* Returns the summary. */
 static char *dump(moe_call *call, mw_dump_level level, int64_t max_tensor_bytes)
 {
@@ -165,7 +179,7 @@ static char *dump(moe_call *call, mw_dump_level level, int64_t max_tensor_bytes)
     snprintf(path, sizeof path, "%.*s/summary.csv", (int)(strrchr(manifest, '/') - manifest),
              manifest);
     mw_session_destroy(session);
-    return read_file(path);
+    return without_tasks(read_file(path));
 }
 
 static bool have_same_numbers(char *ours, char *theirs)

@@ -112,7 +112,7 @@ void await_free_processor(int number)
     own.freed.wait(held, [&] { return own.busy < processor_count(); });
 }
 
-/* A cooperative grid begins when there is room for all of it. */
+/* Here a grid begins when there is room for all of it. */
 static void run_grid(processors *on, long count, const host::grid &launch)
 {
     std::unique_lock held(on->lock);
@@ -233,12 +233,32 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int num
     case cudaDevAttrMultiProcessorCount:
         *value = (int)processor_count();
         return cudaSuccess;
-    case cudaDevAttrCooperativeLaunch:
-        *value = 1;
-        return cudaSuccess;
     default:
         host::report("the fake runtime lacks the device attribute %d", attribute);
     }
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int number)
+{
+    FAKE_ENTER(contextless);
+    snprintf(text, (size_t)length, "0000:%02d:00.0", number);
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetByPCIBusId(int *number, const char *text)
+{
+    FAKE_ENTER(contextless);
+    *number = (int)strtol(text + strlen("0000:"), nullptr, 10);
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetP2PAttribute(int *value, cudaDeviceP2PAttr attribute, int from, int to)
+{
+    FAKE_ENTER(contextless);
+    if (attribute != cudaDevP2PAttrNativeAtomicSupported || from == to)
+        return cudaErrorInvalidValue;
+    *value = (int)setting("FAKE_CUDA_ATOMICS", 1);
+    return cudaSuccess;
 }
 
 cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribute, int value)
@@ -255,8 +275,8 @@ cudaError_t cudaFuncSetAttribute(const void *function, cudaFuncAttribute attribu
     return cudaSuccess;
 }
 
-cudaError_t cudaLaunchCooperativeKernel(const void *function, dim3 blocks, dim3 threads,
-                                        void **arguments, size_t shared_bytes, cudaStream_t stream)
+cudaError_t cudaLaunchKernel(const void *function, dim3 blocks, dim3 threads, void **arguments,
+                             size_t shared_bytes, cudaStream_t stream)
 {
     FAKE_ENTER(harmless);
     const host::kernel *code = host::kernel::find(function);
@@ -271,11 +291,12 @@ cudaError_t cudaLaunchCooperativeKernel(const void *function, dim3 blocks, dim3 
         return cudaErrorInvalidValue;
     long count = processor_count();
     if (blocks.x > count)
-        return cudaErrorCooperativeLaunchTooLarge;
+        host::report("a launch has more blocks than there are SMs");
 
     static std::atomic<uint64_t> launches;
     uint64_t seed = (setting("FAKE_CUDA_SEED", 0) << 32) + launches++;
     host::grid launch = {code, nullptr, (int)blocks.x, shared_bytes, seed, find_region};
+    launch.takes_turns = setting("FAKE_CUDA_ONE_FREE_SM", 0);
     const char *given = (const char *)arguments[0];
     std::vector<char> parameter(given, given + code->parameter_bytes);
     auto work = [launch, parameter, count, on = &devices[device]]() mutable {

@@ -4,6 +4,8 @@
  *   FAKE_CUDA_PROCESSORS=n     A device's count of SMs. The default is 4.
  *   FAKE_CUDA_MAJOR=n          Its compute capability is n.6. The default is 8.
  *   FAKE_CUDA_ANY_POINTER=1    Whatever it has not allocated is memory of the current device.
+ *   FAKE_CUDA_ATOMICS=0        The link between the devices lacks native atomics.
+ *   FAKE_CUDA_ONE_FREE_SM=1    Blocks run one after another, from the last to the first.
  *   FAKE_CUDA_SEED=n           Another order of warps and lanes.
  *   CUDA_LAUNCH_BLOCKING=1     A launch returns when the kernel has ended.
  *

@@ -299,10 +299,12 @@ static void run_from(const grid &launch, int index)
     own->launch = &launch;
     own->index = index;
     own->random = (launch.seed * 1024 + index) * 0x9e3779b97f4a7c15U;
+    if (launch.takes_turns && index + 1 < launch.blocks)
+        run_from(launch, index + 1);
     pthread_t runner;
     if (pthread_create(&runner, nullptr, be_block, own) != 0)
         report("no thread for a block");
-    if (index + 1 < launch.blocks)
+    if (!launch.takes_turns && index + 1 < launch.blocks)
         run_from(launch, index + 1);
     pthread_join(runner, nullptr);
     pthread_mutex_lock(&idle_lock);

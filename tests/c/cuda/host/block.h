@@ -56,6 +56,7 @@ struct grid {
     size_t shared_bytes;
     uint64_t seed;
     region (*find)(const void *address); /* Empty, if the device cannot reach the address. */
+    bool takes_turns;                    /* One block at a time, from the last. */
 };
 
 /* Returns when all blocks have ended. */

@@ -22,8 +22,8 @@ static probe given;
 static void run_probe()
 {
     void *arguments[] = {&given};
-    assert_cuda(cudaLaunchCooperativeKernel(probe_kernel(), 1, MW_THREADS, arguments,
-                                            32 * MW_THREADS, nullptr));
+    assert_cuda(
+        cudaLaunchKernel(probe_kernel(), 1, MW_THREADS, arguments, 32 * MW_THREADS, nullptr));
     assert_cuda(cudaDeviceSynchronize());
 }
 
