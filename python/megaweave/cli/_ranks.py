@@ -9,6 +9,7 @@ import contextlib
 import os
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,6 +51,7 @@ class _Followers:
 
     def __init__(self, options: argparse.Namespace, ranks: int) -> None:
         self._options, self._has_failed, self._is_over = options, False, False
+        self._is_generating = False
         self._folder = tempfile.TemporaryDirectory(prefix="megaweave-")
         self._terminal = termios.tcgetattr(0) if os.isatty(0) else None
         self._processes: list[Any] = []
@@ -116,12 +118,20 @@ class _Followers:
             # A cancelled launch breaks the ranks' connection.
             if self._has_failed:
                 experts.reset(dist.group.WORLD)
-            self._has_failed = True
-            result = own_generate(**call)
+            self._has_failed = self._is_generating = True
+            try:
+                result = own_generate(**call)
+            finally:
+                self._is_generating = False
             self._has_failed = False
             return result
 
+        def check_call(*_: Any) -> None:
+            if not self._is_generating:
+                raise ValueError("on several ranks the model only generates: pass --ranks 1")
+
         model.generate = generate
+        model.register_forward_pre_hook(check_call)
 
 
 @contextlib.contextmanager
@@ -146,18 +156,22 @@ def loaded(options: argparse.Namespace) -> Iterator[Any]:
 def _follow() -> None:
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
+    start = pickle.load(sys.stdin.buffer)
+
     def read() -> None:
         try:
             while True:
                 messages.put(pickle.load(sys.stdin.buffer))
         finally:
+            # Rank 0 may have had no time for that.
+            shutil.rmtree(os.path.dirname(start[3]), ignore_errors=True)
             os._exit(0)
 
     threading.Thread(target=read, daemon=True).start()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
-        model, cache = _join(*messages.get()), DynamicCache()
+        model, cache = _join(*start), DynamicCache()
     except Exception:
         # Rank 0 reads the same model, so it will most likely tell of the same error, and end this.
         time.sleep(_SECONDS_FOR_RANK_0)

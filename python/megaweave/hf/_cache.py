@@ -23,6 +23,8 @@ class PagedLayer(DynamicLayer):
     # [key heads, batch, slots, elements]
     pages: Tensor | None = None
     length = 0
+    # With slices, a checksum of the calls that have filled it.
+    history = 0
     form: CacheForm
     plain_dtype: torch.dtype
     # In the latent form, the part of the key that transformers keeps as the values.

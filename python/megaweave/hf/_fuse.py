@@ -58,6 +58,7 @@ class _Plan(NamedTuple):
     step: Step
     tokens: Tokens
     pages: list[Tensor]
+    first: _cache.PagedLayer
     cache: Any
     past: int
 
@@ -138,7 +139,7 @@ class Forward:
         if torch.is_grad_enabled() and (
             any(each.requires_grad for each in model.parameters())
             or _cache.learns(call.get(CACHE))
-            or (self._slices and model.training)
+            or (self._slices and (model.training or call.get("labels") is not None))
         ):
             raise UnusualError("the call needs gradients")
         if _linear.is_watched() or torch.is_autocast_enabled("cpu"):
@@ -177,7 +178,9 @@ class Forward:
                 f"{context_of(config)}"
             )
         layers = _cache.adopt(DynamicCache() if cache is None else cache, len(step.forms))
-        return _Plan(step, tokens, step.make_room(layers, batch, past + length), cache, past)
+        return _Plan(
+            step, tokens, step.make_room(layers, batch, past + length), layers[0], cache, past
+        )
 
     def _agree(self, chunks: int) -> list[int]:
         """Every rank's chunks. One that runs the model's own code has none."""
@@ -221,7 +224,7 @@ class Forward:
         model, (batch, length) = self._model, call["input_ids"].shape
         plan.step.copies.refresh(is_decoding=length == 1 and plan.past > 0)
         with collective():
-            logits = plan.step.run(plan.tokens, plan.pages, chunks, bool(self._slices))
+            logits = plan.step.run(plan.tokens, plan.pages, plan.first, chunks)
         outputs = {"logits": logits.view(batch, -1, logits.shape[-1]), CACHE: plan.cache}
         if call.get("labels") is not None:
             extras = {k: call[k] for k in ("shift_labels", "num_items_in_batch") if k in call}

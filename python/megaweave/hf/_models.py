@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,17 @@ def _base_of_adapter(source: Source) -> str | None:
     return str(base)
 
 
+def _adapt(model: Any, folder: Source) -> Any:
+    from peft import PeftModel
+
+    try:
+        return PeftModel.from_pretrained(model, os.fspath(folder))
+    except (TypeError, RuntimeError) as error:
+        if slices_of(model) and re.search('RowSlice|placement="slices"', str(error)):
+            raise UnsliceableError("its adapter reads or replaces whole weights") from error
+        raise
+
+
 def load(
     name_or_path: Source,
     ep_group: dist.ProcessGroup | None = None,
@@ -62,21 +74,21 @@ def load(
     requests, for inference only."""
     if placement not in ("experts", "slices"):
         raise ValueError(f'placement is {placement!r}; it must be "experts" or "slices"')
+    if placement == "slices":
+        slices, experts = placement_for(ep_group), None
+    else:
+        slices, experts = None, ep_group
     if base := _base_of_adapter(name_or_path):
-        from peft import PeftModel
-
         options |= {"quantize": quantize, "precision": precision, "placement": placement}
-        result = PeftModel.from_pretrained(load(base, ep_group, **options), os.fspath(name_or_path))
+        result = _adapt(load(base, ep_group, **options), name_or_path)
     else:
         name_or_path, is_gguf = _locate(name_or_path, options)
-        ranks: tuple[Any, Any]
-        ranks = (None, placement_for(ep_group)) if placement == "slices" else (ep_group, None)
         if is_gguf:
             from ._gguf.model import load_model
 
-            result = load_model(name_or_path, *ranks, quantize, precision, options)
+            result = load_model(name_or_path, experts, slices, quantize, precision, options)
         else:
-            result = load_checkpoint(name_or_path, *ranks, quantize, precision, **options)
+            result = load_checkpoint(name_or_path, experts, slices, quantize, precision, **options)
     model = fuse(result[0] if isinstance(result, tuple) else result)
     if any(map(slices_of, model.modules())) and (reason := path_of(model).reason):
         raise UnsliceableError(reason)

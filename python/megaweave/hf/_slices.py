@@ -1,6 +1,7 @@
 """Leaves each rank a slice of every matrix of a model, and keeps its `generate` in step."""
 
 import contextlib
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -72,6 +73,7 @@ class Slicer:
                 if parameter not in made:
                     made[parameter] = self.cut(module, name, parameter)
                 setattr(module, name, made[parameter])
+        _check_settings(model)
         vars(model)[ATTRIBUTE] = placement
         model.generate = partial(_generate, placement, model.generate)
         model._has_unfinished_sequences = partial(_all_ranks_unfinished, placement)
@@ -101,17 +103,29 @@ def _all_ranks_unfinished(placement: Placement, finished: bool, *_: Any, **__: A
 
 
 def _generate(placement: Placement, generate: Any, *args: Any, **kwargs: Any) -> Any:
-    """All ranks draw rank 0's random numbers."""
-    state = _all_gather(placement, torch.get_rng_state())[0].clone()
+    """All ranks draw rank 0's random numbers, and compare their results."""
+    torch.set_rng_state(_all_gather(placement, torch.get_rng_state())[0].clone())
     try:
-        with torch.random.fork_rng(devices=[], enabled=placement.rank > 0):
-            torch.set_rng_state(state)
-            return generate(*args, **kwargs)
+        result = generate(*args, **kwargs)
+        own = zlib.crc32(getattr(result, "sequences", result).numpy().tobytes())
     except BaseException as error:
         if not hasattr(error, _SHARED):
             with contextlib.suppress(Error):
                 placement.workspace().refuse(str(error) or type(error).__name__)
         raise
+    if len({*_all_gather(placement, torch.tensor(own, device="cpu")).tolist()}) > 1:
+        with collective():
+            raise Error("the ranks have generated different tokens: their settings or stops differ")
+    return result
+
+
+def _check_settings(model: Any) -> None:
+    """Those that would keep every call from being a launch."""
+    for name in ("output_attentions", "output_hidden_states", "output_router_logits"):
+        if getattr(model.config, name, None) or getattr(model.generation_config, name, None):
+            raise UnsliceableError(f"its configuration has {name}")
+    if model.generation_config.cache_implementation not in (None, "dynamic"):
+        raise UnsliceableError("its configuration has a cache_implementation")
 
 
 def placement_for(group: dist.ProcessGroup | None) -> Placement | None:

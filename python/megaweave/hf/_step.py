@@ -15,6 +15,7 @@ from ..packed._piece import FLOAT_FORMATS
 from ..sharding._slice import RowSlice
 from ..sharding._tensor import ExpertShard
 from ._cache import PagedLayer, slots_for
+from ._slices import slices_of
 from ._tokens import Tokens
 
 # Raising it reads the weights fewer times, and takes more workspace.
@@ -37,10 +38,11 @@ def _cache_dtype(model: Any, precision: str | None) -> torch.dtype:
     return torch.float16 if is_rounded and dtype == torch.float32 else dtype
 
 
-def _describe(tokens: Tokens) -> bytes:
-    tables = tokens.ids, tokens.positions, tokens.slots, tokens.sequences, tokens.kept
-    checksum = zlib.crc32(b"".join(each.tobytes() for each in tables))
-    return f"an input of {len(tokens.ids)} tokens with checksum {checksum:08x}".encode()
+def _sample_weights(model: Any, copies: TransposedCopies) -> int:
+    """A checksum of the beginnings of what every rank with slices holds whole."""
+    held = [each for each in model.parameters() if type(each) is torch.nn.Parameter]
+    samples = [each.detach().flatten()[:64].float() for each in (*held, *copies.sources)]
+    return zlib.crc32(torch.cat(samples).numpy().tobytes())
 
 
 class Step:
@@ -62,6 +64,7 @@ class Step:
             argument.view.dtype = FLOATS.get(port.dtype, _abi.Dtype.INT64)  # type: ignore[arg-type]
         self._views = [each.view for each in self._arguments[: len(ports)]]
         self._bound: list[Any] = []
+        self._weights = _sample_weights(model, copies) if slices_of(model) else None
 
     def make_room(self, layers: Sequence[PagedLayer], batch: int, tokens: int) -> list[Tensor]:
         """The pages of each layer, all with as many slots."""
@@ -85,11 +88,23 @@ class Step:
             self._arguments[len(self._views) + index] = _abi.Argument(number, view)
         self._bound = places
 
-    def run(self, tokens: Tokens, pages: list[Tensor], chunks: int, is_shared: bool) -> Tensor:
-        """The logits of the kept tokens. Other ranks may need more `chunks` than this one.
+    def _terms(self, tokens: Tokens, first: PagedLayer) -> tuple[bytes | None, int]:
+        """What ranks with slices compare, and the cache's history after the call."""
+        if self._weights is None:
+            return None, 0
+        tables = tokens.ids, tokens.positions, tokens.slots, tokens.sequences, tokens.kept
+        checksum = zlib.crc32(b"".join(each.tobytes() for each in tables))
+        history = first.history if first.length else 0
+        terms = (
+            f"an input of {len(tokens.ids)} tokens with checksum {checksum:08x}\n"
+            f"a cache whose earlier inputs have checksum {history:08x}\n"
+            f"weights or adapters with checksum {self._weights:08x}"
+        )
+        return terms.encode(), zlib.crc32(terms.encode())
 
-        If the tokens are shared, the ranks compare them."""
-        terms = _describe(tokens) if is_shared else None
+    def run(self, tokens: Tokens, pages: list[Tensor], first: PagedLayer, chunks: int) -> Tensor:
+        """The logits of the kept tokens. Other ranks may need more `chunks` than this one."""
+        terms, history = self._terms(tokens, first)
         slots = tokens.slots
         if pages[0].shape[1] > 1:
             slots = slots + (tokens.sequences * pages[0].shape[2])[:, None]
@@ -109,4 +124,5 @@ class Step:
                 self._pass_caches(pages)
                 self.program._launch(self._arguments, terms)
             done += len(kept)
+        first.history = history
         return logits

@@ -30,7 +30,7 @@ class TransposedCopies:
     DistributedDataParallel and fused optimizers mix their entries up."""
 
     def __init__(self) -> None:
-        self._sources: list[Tensor] = []
+        self.sources: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._rows: list[Any] = []
         self._versions: list[int] | None = None
@@ -43,15 +43,15 @@ class TransposedCopies:
         with torch.inference_mode(False):
             self._copies.append(source.new_empty(source.shape[1], len(rows or source)).T)
             self._rows.append(torch.tensor(rows, device="cpu") if rows else slice(None))
-        self._sources.append(source)
+        self.sources.append(source)
         return self._copies[-1]
 
     def refresh(self, is_decoding: bool) -> None:
         """A write through `.data` leaves no trace, so only steps of decoding trust the versions."""
-        versions = [each._version for each in self._sources if not each.is_inference()]
+        versions = [each._version for each in self.sources if not each.is_inference()]
         versions.append(_steps[0])
         if versions != self._versions or not is_decoding:
-            for source, rows, copy in zip(self._sources, self._rows, self._copies, strict=True):
+            for source, rows, copy in zip(self.sources, self._rows, self._copies, strict=True):
                 copy.copy_(source.detach()[rows])
             self._versions = versions
 

@@ -106,9 +106,11 @@ class Decoder(Graph):
             low = self.linear(x, a.weight, a.bias, name=f"{name}.lora_A.{index}")
             terms = {"scale": scale * own_scale, "addend": addend, **options}
             copy = self.copies.add(b.weight, weight := base_of(module).weight)
+            bias = b.bias
             if isinstance(weight, RowSlice):
                 copy = RowSlice(b.weight, copy, weight._runs, weight._gathered)
-            addend = self.linear(low, copy, b.bias, name=f"{name}.lora_B.{index}", **terms)
+                bias = bias if bias is None else bias[weight._runs[0].start : weight._runs[0].stop]
+            addend = self.linear(low, copy, bias, name=f"{name}.lora_B.{index}", **terms)
         return addend
 
     def dense(self, x: Value, linear: Module, **options: Any) -> Value:

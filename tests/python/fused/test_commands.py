@@ -109,7 +109,10 @@ def test_the_default_is_a_rank_on_each_node(family, ranks, tmp_path, monkeypatch
     monkeypatch.setattr(_topology, "count_nodes", lambda: 2)
     monkeypatch.setattr(_topology, "cpus_of", lambda rank, _: nodes[rank])
 
-    def look(*_):
+    def look(model, *_):
+        if ranks == 2:
+            with pytest.raises(ValueError, match="only generates"):
+                model(torch.ones(1, 1).long())
         seen.extend(os.sched_getaffinity(pid) for pid in [os.getpid(), *followers(os.getpid())])
 
     monkeypatch.setattr(_text_generation, "_answer", look)

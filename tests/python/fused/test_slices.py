@@ -22,6 +22,7 @@ from support import ranks
 from .subjects import CASES, FAMILIES, logits, stock
 
 IDS = tokens(3, 21)
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def sliced(source, group=None, **options):
@@ -92,11 +93,11 @@ def test_a_packed_checkpoint_has_the_bits_of_one_rank(family, tmp_path):
     ranks.run(3, same_bits, tmp_path)
 
 
-@pytest.mark.parametrize("case", ["olmoe", "gpt_oss"])
+@pytest.mark.parametrize("case", ["olmoe", "gpt_oss", "qwen3_moe"])
 def test_an_adapter_has_the_bits_of_one_rank(saved, tmp_path, case):
     config = LoraConfig(
         target_modules=["q_proj", "v_proj", "o_proj"],
-        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        **({"lora_bias": True} if case == "qwen3_moe" else {"target_parameters": EXPERTS}),
         init_lora_weights=False,
     )
     get_peft_model(load(saved / case), config).save_pretrained(tmp_path)
@@ -124,6 +125,20 @@ def requests(rank, size, source):
 
     with pytest.raises(KeyError if rank == 1 else Error, match="of this rank"):
         ours.generate(IDS, **how, logits_processor=[fails])
+    with pytest.raises(KeyError if rank == 1 else Error, match="at the end"):
+        streamer = mock.Mock(**{"end.side_effect": KeyError("at the end") if rank == 1 else None})
+        ours.generate(IDS[:1], **how, streamer=streamer)
+    with pytest.raises(Error, match="different tokens"):
+        ours.generate(IDS, **how | {"max_new_tokens": 1, "do_sample": rank == 1})
+    helper = sliced(source.with_name("olmoe"))
+    for _ in range(3):
+        ours.generate(IDS[:1], **how, assistant_model=helper, attention_mask=torch.ones(1, 21))
+    with pytest.raises(Error, match="earlier inputs"):
+        ours(IDS, past_key_values=[ours(each) for each in (IDS, IDS.flip(1))][rank].past_key_values)
+    changed = sliced(source)
+    changed.model.norm.weight = torch.nn.Parameter(changed.model.norm.weight + rank, False)
+    with pytest.raises(Error, match="weights or adapters"):
+        changed(IDS)
     for other in (IDS.flip(1), IDS[:, :4], tokens(40, 30)):
         with pytest.raises(Error, match="has an input of"):
             ours(other if rank else IDS)
@@ -139,7 +154,7 @@ def test_ranks_sample_stop_and_fail_together(saved):
 def refusals(rank, size, source, other, folder):
     ours = sliced(source)
     with pytest.raises(ValueError, match="needs gradients"):
-        ours.train()(IDS, labels=IDS)
+        ours(IDS, labels=IDS)
     with pytest.raises(ValueError, match="needs gradients"):
         ours.eval().requires_grad_()(IDS)
     for attempt in (
@@ -157,8 +172,18 @@ def refusals(rank, size, source, other, folder):
         sliced(other)
     with pytest.raises(ValueError, match="its attention is"):
         sliced(source, attn_implementation="flex_attention")
+    with pytest.raises(ValueError, match="configuration has output_router_logits"):
+        sliced(source, output_router_logits=True)
+    for adapter in folder.parent.glob("adapter *"):
+        with pytest.raises(ValueError, match="its adapter reads or replaces whole weights"):
+            sliced(adapter)
 
 
 def test_what_needs_whole_weights_is_refused(saved, tmp_path):
     other = save_model(tmp_path / "other", "phimoe")
+    for module, use_dora in (("q_proj", True), ("lm_head", False)):
+        config = LoraConfig(target_modules=[module], use_dora=use_dora)
+        get_peft_model(load(saved / "mixtral"), config).save_pretrained(
+            tmp_path / f"adapter {module}"
+        )
     ranks.run(2, refusals, saved / "mixtral", other, tmp_path / "out")

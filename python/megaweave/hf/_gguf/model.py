@@ -196,9 +196,9 @@ def load_model(
             setattr(module, PRECISION, precision)
         with (slicer := Slicer(model, slices)).layers():
             _fill(model, _Tensors(pieces, model.config), quantize)
-        slicer.finish()
     except ValueError as error:
         raise ValueError(f"{file.path}: {error}") from None
     model.generation_config = read_generation_config(file.metadata)
     model.generation_config.update(**options)
+    slicer.finish()
     return model.eval()
