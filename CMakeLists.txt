@@ -6,7 +6,7 @@ project(megaweave VERSION ${version} LANGUAGES C)
 option(MW_TESTS "Build the C tests, which need cmocka" OFF)
 option(MW_BENCH "Build the benchmarks" OFF)
 option(MW_WERROR "Treat warnings as errors" OFF)
-set(MW_CUDA AUTO CACHE STRING "Build libmegaweave_cuda: ON, OFF, or AUTO for where nvcc can")
+set(MW_CUDA OFF CACHE STRING "Build libmegaweave_cuda: ON, OFF, or AUTO for where nvcc can")
 set(MW_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)

@@ -8,6 +8,7 @@ export CUTLASS_DIR ?= $(CACHE)/cutlass
 export MW_UCX_VERSIONS ?= $(CACHE)/ucx
 export LLAMA_DIR ?= $(CACHE)/llama
 PYTHON = $(VENV)/bin/python
+TESTS = -DMW_TESTS=ON -DMW_CUDA=AUTO
 CLANG = -DCMAKE_C_COMPILER=clang-14 -DCMAKE_CXX_COMPILER=clang++-14
 
 # uv installs no bytecode, and without a cache of it every rank would compile PyTorch's sources anew.
@@ -28,14 +29,14 @@ $(call configure,$(1),$(2))
 cmake --build $(1) -j $(JOBS) --target $(3)
 endef
 
-# Usage: $(call ctest,FOLDER). The report holds all that a test printed, and so each skip's reason.
+# Usage: $(call ctest,FOLDER,OPTIONS). The report holds all that a test printed, and so each skip's reason.
 define ctest
 $(CTEST_PREFIX) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=error \
-	--output-junit report.xml --test-output-size-passed 100000000 $(CTEST_ARGS)
+	--output-junit report.xml --test-output-size-passed 100000000 $(2) $(CTEST_ARGS)
 @python3 scripts/check_skips.py $(1)/report.xml
 endef
 
-.PHONY: run native test test-c test-python test-oldest test-asan test-tsan check-clang lint format stress bench clean
+.PHONY: run native test test-c test-python test-emulated test-oldest test-asan test-tsan check-clang lint format stress bench clean
 .PHONY: tools-build tools-test tools-lint has-gpu gpu-build gpu-check
 # Targets share a build folder, and Ninja already uses all cores.
 .NOTPARALLEL:
@@ -53,8 +54,8 @@ tools-lint: tools-test
 	$(call set_up_python,lint)
 
 run: tools-build
-	$(call build,$(BUILD),,mwrun moe_layer)
-	$(BUILD)/bin/mwrun -n 2 $(BUILD)/bin/moe_layer $(ARGS)
+	$(call build,$(BUILD),,mwrun decoder)
+	$(BUILD)/bin/mwrun -n 2 $(BUILD)/bin/decoder
 
 native: tools-build
 	$(call build,$(BUILD),,all native)
@@ -63,8 +64,12 @@ native: tools-build
 test: test-c test-python
 
 test-c: tools-test
-	$(call build,$(BUILD),-DMW_TESTS=ON,all)
-	$(call ctest,$(BUILD))
+	$(call build,$(BUILD),$(TESTS),all)
+	$(call ctest,$(BUILD),-LE emulated)
+
+test-emulated: tools-test
+	$(call build,$(BUILD),$(TESTS),all)
+	$(call ctest,$(BUILD),-L emulated)
 
 test-python: tools-test native
 	$(call set_up_python,test)
@@ -79,7 +84,7 @@ test-oldest: native
 # GCC 12's leak check misreads the thread-local storage of loaded libraries, and crashes on UCX's.
 test-asan: CTEST_PREFIX = ASAN_OPTIONS=intercept_tls_get_addr=0
 test-asan: tools-test
-	$(call build,build/asan,-DMW_TESTS=ON -DMW_SANITIZE=$(ASAN),all)
+	$(call build,build/asan,$(TESTS) -DMW_SANITIZE=$(ASAN),all)
 	$(call ctest,build/asan)
 test-asan: ASAN = address,undefined
 
@@ -87,14 +92,14 @@ test-asan: ASAN = address,undefined
 # And it crashes in the hooks that UCX patches into the C library, which TCP does not need.
 test-tsan: CTEST_PREFIX = UCX_MEM_EVENTS=no setarch -R
 test-tsan: tools-test
-	$(call build,build/tsan,-DMW_TESTS=ON -DMW_SANITIZE=thread,all)
+	$(call build,build/tsan,$(TESTS) -DMW_SANITIZE=thread,all)
 	$(call ctest,build/tsan)
 
 check-clang: tools-lint
-	$(call build,build/clang,$(CLANG) -DMW_TESTS=ON -DMW_BENCH=ON -DMW_WERROR=ON,all)
+	$(call build,build/clang,$(CLANG) $(TESTS) -DMW_BENCH=ON -DMW_WERROR=ON,all)
 
 lint: tools-lint
-	$(call configure,build/clang,$(CLANG) -DMW_TESTS=ON -DMW_BENCH=ON)
+	$(call configure,build/clang,$(CLANG) $(TESTS) -DMW_BENCH=ON)
 	@scripts/lint build/clang "$(PYTHON)" $(FILES)
 
 format: tools-lint
@@ -104,7 +109,7 @@ format: tools-lint
 
 stress: tools-test native
 	$(call set_up_python,test)
-	$(call build,$(BUILD),-DMW_TESTS=ON,stress_tests)
+	$(call build,$(BUILD),$(TESTS),stress_tests)
 	MW_STRESS=1 ctest --test-dir $(BUILD) -R '^(stress|cuda_moe)_' --verbose --no-tests=error $(CTEST_ARGS)
 	MW_STRESS=1 MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest -s tests/python/stress $(ARGS)
 

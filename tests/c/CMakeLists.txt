@@ -17,6 +17,13 @@ function(mw_skipped_test name reason)
   set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION ".")
 endfunction()
 
+# Leaves this folder's tests whose names match to `make test-emulated`.
+function(mw_label_emulated pattern)
+  get_directory_property(names TESTS)
+  list(FILTER names INCLUDE REGEX ${pattern})
+  set_property(TEST ${names} APPEND PROPERTY LABELS emulated)
+endfunction()
+
 add_subdirectory(support)
 foreach(layer ${MW_LAYERS})
   add_subdirectory(${layer})

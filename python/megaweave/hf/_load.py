@@ -14,6 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch.distributed as dist
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 from transformers import core_model_loading as loading
 from transformers.integrations.accelerate import accelerate_dispatch
@@ -105,7 +106,10 @@ def _taking_over(scheme: dict[str, Any], is_copied: bool, options: Any) -> Itera
     def open_file(*args: Any, **kwargs: Any) -> Any:
         if "backend" in kwargs and (is_copied or scheme.get("quant_method", "mxfp4") != "mxfp4"):
             kwargs["backend"] = "pread"
-        return stock_open(*args, **kwargs)
+        try:
+            return stock_open(*args, **kwargs)
+        except SafetensorError as error:
+            raise ValueError(f"{args[0]} is damaged or cut short: {error}") from None
 
     with (
         mock.patch.object(modeling_utils, "get_hf_quantizer", choose),

@@ -45,6 +45,21 @@ def _base_of_adapter(source: Source) -> str | None:
     return str(base)
 
 
+def _load_whole(source: Source, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """transformers would give random values to what is missing. A caller may ask for that."""
+    if options.get("output_loading_info") or options.get("ignore_mismatched_sizes"):
+        return load_checkpoint(source, *arguments, **options)
+    lenient = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = load_checkpoint(source, *arguments, **options | lenient)
+    for name, found, wanted in report["mismatched_keys"]:
+        raise ValueError(f"{source} has {name} as {list(found)}, and its model as {list(wanted)}")
+    if missing := report["missing_keys"]:
+        raise ValueError(
+            f"{source} lacks {len(missing)} of its model's tensors, such as {min(missing)}"
+        )
+    return model
+
+
 def _adapt(model: Any, folder: Source) -> Any:
     from peft import PeftModel
 
@@ -88,7 +103,7 @@ def load(
 
             result = load_model(name_or_path, experts, slices, quantize, precision, options)
         else:
-            result = load_checkpoint(name_or_path, experts, slices, quantize, precision, **options)
+            result = _load_whole(name_or_path, (experts, slices, quantize, precision), options)
     model = fuse(result[0] if isinstance(result, tuple) else result)
     if any(map(slices_of, model.modules())) and (reason := path_of(model).reason):
         raise UnsliceableError(reason)

@@ -63,3 +63,5 @@ if(TARGET mw_cuda_kernel)
 elseif(NOT MW_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL GNU)
   mw_skipped_test(cuda_machine_code "needs a working nvcc")
 endif()
+
+mw_label_emulated("^cuda_")

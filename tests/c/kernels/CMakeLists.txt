@@ -73,3 +73,5 @@ if(QEMU_AARCH64 AND AARCH64_CC)
 else()
   mw_skipped_test(kernels_neon_emulated "needs qemu-user and gcc-aarch64-linux-gnu")
 endif()
+
+mw_label_emulated("_emulated$|^kernels_on_")

@@ -52,13 +52,15 @@ static mw_gate_routing take_routing(job *j)
     return routing;
 }
 
-static void run_experts(job *j)
+static void run_layer(job *j, int64_t rank)
 {
-    const mw_moe_options *options =
-        SPEC(mw_moe_options, "layer", .hidden_size = H, .intermediate_size = I, E, K);
+    const mw_moe_options *options = SPEC(mw_moe_options, "layer", .hidden_size = H,
+                                         .intermediate_size = I, E, K, .adapter_ranks = {0, rank});
+    const mw_moe_parameter factor = {rank ? j->values : NULL};
     const mw_moe_inputs *inputs =
         SPEC(mw_moe_inputs, j->tokens, j->values, .ids = j->ids, .routing_weights = j->values,
-             .ids_dtype = MW_INT64, .gate_up = {j->values}, .down = {j->values});
+             .ids_dtype = MW_INT64, .gate_up = {j->values}, .down = {j->values}, .down_a = factor,
+             .down_b = factor);
     mw_moe_gradients gradients = {sizeof gradients, MW_MOE_WANT_X | MW_MOE_WANT_DOWN,
                                   take(j, j->tokens * H)};
     gradients.down.data = take(j, MAX_WEIGHTS);
@@ -71,6 +73,16 @@ static void run_experts(job *j)
     STEP(mw_moe_backward(moe, inputs, saved, j->values, &j->launch, &gradients));
     mw_moe_saved_release(saved);
     mw_moe_destroy(moe);
+}
+
+static void run_experts(job *j)
+{
+    run_layer(j, 0);
+}
+
+static void run_adapters(job *j)
+{
+    run_layer(j, 3);
 }
 
 static void run_gate(job *j)
@@ -180,6 +192,80 @@ static void run_graph(job *j)
     mw_image_destroy(image);
 }
 
+enum {
+    MODEL_IDS = 1,
+    MODEL_SLOTS,
+    MODEL_CACHE,
+    MODEL_WEIGHTS,
+    MODEL_Y = MODEL_WEIGHTS + 6,
+    MODEL_WIDTH = 32 /* Of a head, and of all else. */
+};
+
+/* Every node of a language model, in slices. */
+static mw_status build_model(int rank, int ranks, mw_image **image)
+{
+    const int64_t own = mw_slice_of(MODEL_WIDTH, MW_SLICE_GRAIN, rank, ranks).count;
+    const int64_t shapes[][3] = {{0, own, MODEL_WIDTH},     {0, 1, MODEL_WIDTH / 2},
+                                 {0, own, MODEL_WIDTH},     {0, K, MODEL_WIDTH},
+                                 {K, 2 * own, MODEL_WIDTH}, {K, own, MODEL_WIDTH}};
+    const mw_tensor w = MODEL_WEIGHTS;
+    mw_graph *g = NULL;
+    mw_status status = mw_graph_create("model", ranks, &g);
+    if (status != MW_OK)
+        return status;
+    mw_graph_set_rank(g, rank);
+    mw_graph_tensor(g, SPEC(mw_tensor_spec, "ids", MW_ROLE_INPUT, MW_INT64, .columns = 1));
+    mw_graph_tensor(
+        g, SPEC(mw_tensor_spec, "slots", MW_ROLE_INPUT, MW_INT64, .columns = 3, .like = MODEL_IDS));
+    mw_graph_tensor(g, SPEC(mw_tensor_spec, "cache", MW_ROLE_OUTPUT, .rows = 1));
+    for (size_t i = 0; i < COUNT_OF(shapes); i++)
+        mw_graph_tensor(g, SPEC(mw_tensor_spec, (char[]){'w', (char)('0' + i), 0}, MW_ROLE_WEIGHT,
+                                .rows = shapes[i][1], .columns = shapes[i][2],
+                                .experts = shapes[i][0]));
+    mw_graph_tensor(
+        g, SPEC(mw_tensor_spec, "y", MW_ROLE_OUTPUT, .columns = MODEL_WIDTH, .like = MODEL_IDS));
+    mw_tensor x = mw_graph_embedding(
+        g, SPEC(mw_embedding_spec, "table", MODEL_IDS, w, .sliced_rows = MODEL_WIDTH));
+    mw_tensor h = mw_graph_angles(g, SPEC(mw_angles_spec, "angles", MODEL_IDS, w + 1));
+    h = mw_graph_rope(g, SPEC(mw_rope_spec, "rope", x, h, MODEL_WIDTH));
+    h = mw_graph_attention(
+        g, SPEC(mw_attention_spec, "attention", h, h, x, MODEL_SLOTS, MODEL_CACHE, 1, 1, 1));
+    x = mw_graph_linear(g, SPEC(mw_linear_spec, "dense", h, w + 2, .sliced_columns = MODEL_WIDTH));
+    const mw_router_outputs routing = mw_graph_router(
+        g, SPEC(mw_router_spec, "router", SPEC(mw_gate_options, .top_k = 1), x, w + 3));
+    x = mw_graph_experts(g, SPEC(mw_experts_spec, "experts", x, routing.ids, routing.weights, w + 4,
+                                 w + 5, .sliced = 1));
+    mw_graph_elementwise(g, SPEC(mw_elementwise_spec, "copy", MW_COPY, x, .out = MODEL_Y));
+    status = mw_graph_compile(g, image);
+    mw_graph_destroy(g);
+    return status;
+}
+
+static void run_model(job *j)
+{
+    const int64_t tokens = j->tokens < MW_CACHE_PAGE ? j->tokens : MW_CACHE_PAGE;
+    const int64_t columns = MW_CACHE_PAGE * mw_attention_slot_elements(MODEL_WIDTH, MODEL_WIDTH);
+    const mw_weight weight = {j->values};
+    int64_t slots[MW_CACHE_PAGE][3] = {0};
+    mw_argument arguments[MODEL_Y] = {{MODEL_IDS, {j->ids, MW_INT64, tokens}},
+                                      {MODEL_SLOTS, {slots, MW_INT64}},
+                                      {MODEL_CACHE, {take(j, columns), .columns = columns}},
+                                      [MODEL_Y - 1] = {MODEL_Y, {take(j, tokens * MODEL_WIDTH)}}};
+    for (int64_t t = 0; t < tokens; t++)
+        slots[t][2] = (slots[t][0] = t) + 1;
+    for (mw_tensor w = MODEL_WEIGHTS; w < MODEL_Y; w++)
+        arguments[w - 1] = (mw_argument){w, .weight = &weight};
+    mw_image *image = NULL;
+    mw_program *program = NULL;
+    STEP(build_model(mw_shmem_rank(j->group), mw_shmem_ranks(j->group), &image));
+    STEP(mw_program_create(j->workspace, image, &program));
+    STEP(mw_program_bind(program, arguments + MODEL_WEIGHTS - 1, MODEL_Y - MODEL_WEIGHTS));
+    arguments[MODEL_WEIGHTS - 1] = arguments[MODEL_Y - 1];
+    STEP(mw_program_run(program, SPEC(mw_call, arguments, MODEL_WEIGHTS, &j->launch)));
+    mw_program_destroy(program);
+    mw_image_destroy(image);
+}
+
 static void count_warning(void *context, const char *message)
 {
     assert_true(*message);
@@ -250,10 +336,11 @@ static void run_shmem(job *j)
 }
 
 const workload workloads[WORKLOADS] = {
-    {"experts", run_experts, true}, {"gate", run_gate},
-    {"block", run_block, true},     {"mhc", run_mhc},
-    {"graph", run_graph, true},     {"profiler", run_profiler, true},
-    {"dumper", run_dumper, true},   {"shmem", run_shmem, true}};
+    {"experts", run_experts, true},   {"gate", run_gate},
+    {"block", run_block, true},       {"mhc", run_mhc},
+    {"graph", run_graph, true},       {"model", run_model, true},
+    {"adapters", run_adapters, true}, {"profiler", run_profiler, true},
+    {"dumper", run_dumper, true},     {"shmem", run_shmem, true}};
 
 void job_prepare(job *j)
 {

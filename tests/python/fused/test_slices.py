@@ -132,7 +132,7 @@ def requests(rank, size, source):
         ours.generate(IDS, **how | {"max_new_tokens": 1, "do_sample": rank == 1})
     helper = sliced(source.with_name("olmoe"))
     for _ in range(3):
-        ours.generate(IDS[:1], **how, assistant_model=helper, attention_mask=torch.ones(1, 21))
+        ours.generate(IDS[:1], **how, assistant_model=helper, suppress_tokens=[0, 1, 2])
     with pytest.raises(Error, match="earlier inputs"):
         ours(IDS, past_key_values=[ours(each) for each in (IDS, IDS.flip(1))][rank].past_key_values)
     changed = sliced(source)

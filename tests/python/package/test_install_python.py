@@ -59,7 +59,6 @@ def building(tmp_path):
         "PYTHONPATH": None,
         "TMPDIR": tmp_path,
         "SKBUILD_BUILD_DIR": "build",
-        "SKBUILD_CMAKE_DEFINE": "MW_CUDA=OFF",  # nvcc would take most of the time.
         "CMAKE_C_COMPILER_LAUNCHER": shutil.which("ccache"),
         "CCACHE_BASEDIR": tmp_path,
     }

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoConfig, GenerationConfig
 
 from ...packed._piece import Piece
@@ -16,6 +17,8 @@ _IMPLIED = """
     vocab_size expert_feed_forward_length expert_shared_feed_forward_length attention.key_length
     attention.value_length rope.scaling.finetuned attention.head_count_kv
 """
+# Each is an axis of some tensor, or a factor of one.
+_COUNTS = "embedding_length expert_count attention.head_count attention.head_count_kv"
 # Tokens that end a reply, though files do not list them all.
 _ENDS = ("<|endoftext|>", "<|im_end|>", "<|return|>", "<|call|>")
 
@@ -218,6 +221,17 @@ def special_ids(metadata: Settings) -> Settings:
     return {f"{k}_token_id": metadata.get(f"tokenizer.ggml.{v}_token_id") for k, v in names.items()}
 
 
+def _check_counts(keys: Keys) -> None:
+    """Before a model of that size is made."""
+    longest = max((size for each in keys.tensors.values() for size in each.shape), default=0)
+    limits = dict.fromkeys(_COUNTS.split(), longest) | {"block_count": len(keys.tensors)}
+    for key, most in (limits | {"expert_used_count": keys("expert_count")}).items():
+        if key in keys.all and not (isinstance(value := keys(key), int) and 0 < value <= most):
+            raise ValueError(
+                f"{keys.architecture}.{key} is {value!r}, and its tensors allow 1 to {most}"
+            )
+
+
 def read_config(metadata: Settings, tensors: dict[str, Piece]) -> Any:
     keys = Keys(metadata, tensors)
     if keys.architecture not in ARCHITECTURES or not keys("expert_count", 0):
@@ -226,11 +240,18 @@ def read_config(metadata: Settings, tensors: dict[str, Piece]) -> Any:
             f"{', '.join(ARCHITECTURES)}"
         )
     family, read_own = ARCHITECTURES[keys.architecture]
+    _check_counts(keys)
     common = _common(keys)
     settings = common | read_own(keys, common) | special_ids(metadata)
+    groups, used = settings.get("n_group") or 1, settings.get("topk_group") or 1
+    if keys("expert_count") % groups or not 0 < used <= groups:
+        raise ValueError(f"its experts cannot form {groups} groups, of which a token uses {used}")
     if keys.unread:
         raise ValueError(f"Megaweave does not know its {keys.architecture}.{min(keys.unread)}")
-    return AutoConfig.for_model(family, **settings)
+    try:
+        return AutoConfig.for_model(family, **settings)
+    except StrictDataclassError as error:
+        raise ValueError(" ".join(str(error).split())) from None
 
 
 def read_generation_config(metadata: Settings) -> GenerationConfig:

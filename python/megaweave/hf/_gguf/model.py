@@ -196,7 +196,8 @@ def load_model(
             setattr(module, PRECISION, precision)
         with (slicer := Slicer(model, slices)).layers():
             _fill(model, _Tensors(pieces, model.config), quantize)
-    except ValueError as error:
+    except (ValueError, ArithmeticError, RuntimeError) as error:
+        # transformers computes with the file's numbers as they are.
         raise ValueError(f"{file.path}: {error}") from None
     model.generation_config = read_generation_config(file.metadata)
     model.generation_config.update(**options)
