@@ -38,6 +38,7 @@ TABLES = {
     "skew": "model_tables",
     "mhc": "mhc_table",
     "scaling": "scaling_table",
+    "growth": "growth_table",
     "replay": "runtime_tables",
 }
 

@@ -72,7 +72,7 @@ def cuda_obstacle() -> str | None:
     if loaded.variant.name == "cuda":
         return None
     reasons = (reason for reason in loaded.passed_over if reason.startswith("cuda "))
-    return next(reasons, "this package was built without it, which takes nvcc")
+    return next(reasons, "this package was built without it, which takes nvcc and MW_CUDA=ON")
 
 
 def load(folder: Path) -> Native:

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import os
 import re
 import signal
@@ -21,6 +22,7 @@ from hf.saved import TEMPLATE, real_model, save_model
 from megaweave import cli
 from megaweave.cli import _text_generation, _topology
 from megaweave.cli._text_generation import Printer
+from stress.modules import quick_or_full
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +145,7 @@ def test_a_rank_that_dies_ends_the_command_with_its_name(folder):
         assert b"rank 1 has died of SIGKILL" in chat.stderr.read()
 
 
-@pytest.fixture(params=["1", "2"])
+@pytest.fixture(scope="module", params=["1", "2"])
 def client(folder, request):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -206,6 +208,24 @@ def test_the_server_answers_several_clients_and_outlives_those_that_leave(client
         with pytest.raises(Exception, match="timed out"):
             ask("w" * 500_000, stream, timeout=2)
         assert ask("Warp") == answers[0]
+
+
+def test_a_busy_server_answers_alike_while_some_clients_leave(client, folder):
+    def ask(number):
+        stream = client.chat.completions.create(
+            model=str(folder),
+            messages=[user("w" * (1 + number % 5 * 40))],
+            max_tokens=24,
+            stream=True,
+        )
+        with stream:
+            chunks = itertools.islice(stream, 2 if number % 3 == 2 else None)
+            return "".join(each.choices[0].delta.content or "" for each in chunks if each.choices)
+
+    with ThreadPoolExecutor(6) as pool:
+        answers = list(pool.map(ask, range(quick_or_full(30, 900))))
+    for number, answer in enumerate(answers[15:], 15):
+        assert answer == answers[number % 15] or number % 3 == 2
 
 
 def test_a_real_model_under_torchrun_writes_stock_text(capsys):
