@@ -114,7 +114,8 @@ def check(contender: Contender, call: Call, wanted: list[Tensor], tolerance: flo
     names = "output", "input gradient", "routing gradient", "gate_up gradient", "down gradient"
     for name, got, want in zip(names, run(contender, call), wanted, strict=False):
         errors, sizes = (each.flatten(1).norm(dim=1) for each in (got.detach() - want, want))
-        if not (errors <= tolerance * torch.maximum(sizes, sizes.mean())).all():
+        errors = errors / torch.maximum(sizes, sizes.mean())
+        if not (errors <= tolerance).all():
             raise SystemExit(
                 f"wrong result: {contender.name}'s {name} in row {int(errors.argmax())}"
             )

@@ -50,6 +50,7 @@ PUBLIC = {
     "moe": "ops",
     "decoder": "ops",
     "nodes": "ops",
+    "slices": "ops",
     "stages": "ops",
     "megaweave": "ops",
 }

@@ -10,9 +10,9 @@ enum {
 
 typedef struct step step;
 
-/* `weight` gives so many bf16 values. */
+/* `take` gives so many bf16 values. */
 step *step_create(mw_workspace *workspace, const subject_shape *shape,
-                  void *(*weight)(int64_t elements));
+                  void *(*take)(int64_t elements));
 void step_destroy(step *s);
 
 mw_status step_run(step *s, int64_t token, const mw_launch_options *options, float *logits);

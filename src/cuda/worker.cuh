@@ -198,7 +198,13 @@ template <typename Spoil> MW_INLINE void mw_leave(Spoil spoil)
             worker->task.params =
                 image->blob + image->stages[image->image->stages.count - 1].params;
         mw_barrier();
-        spoil(&worker->task, launch->control->outcome == MW_FAILED);
+        /* A refusal comes before all products. On one rank, it is a task's verdict on an input. */
+        const mw_cuda_control *control = launch->control;
+        bool is_refused = control->outcome == MW_FAILED_TOGETHER ||
+                          (control->outcome == MW_FAILED && worker->task.ranks == 1 &&
+                           control->fault.kind == MW_CUDA_FAULT_TASK &&
+                           control->fault.status == MW_ERROR_ARGUMENT);
+        spoil(&worker->task, !is_refused);
     }
     mw_barrier();
     if (mw_thread() == 0)
@@ -206,7 +212,7 @@ template <typename Spoil> MW_INLINE void mw_leave(Spoil spoil)
 }
 
 /* A kernel's whole body. `run(number, task)` runs a task of the kernel's own list. After a
- * failure, `spoil(task, may_have_added)` fills the outputs with NaN, and has the last stage's
+ * failure, `spoil(task, loses_sums)` fills the outputs with NaN, and has the last stage's
  * parameters. */
 template <typename Run, typename Spoil>
 MW_INLINE void mw_work(const mw_cuda_launch *launch, Run run, Spoil spoil)

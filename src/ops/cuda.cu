@@ -50,7 +50,7 @@ MW_KERNEL(mw_kernel, mw_cuda_launch, launch)
 {
     mw_work(
         &launch, [](int number, const mw_task *task) { run_task(number, task); },
-        [](const mw_task *task, bool may_have_added) { mw_moe_cuda::spoil(task, may_have_added); });
+        [](const mw_task *task, bool loses_sums) { mw_moe_cuda::spoil(task, loses_sums); });
 }
 
 const mw_cuda_kernel *mw_cuda_kernel_get(void)

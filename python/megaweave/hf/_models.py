@@ -49,7 +49,7 @@ def _load_whole(source: Source, arguments: tuple[Any, ...], options: dict[str, A
     """transformers would give random values to what is missing. A caller may ask for that."""
     if options.get("output_loading_info") or options.get("ignore_mismatched_sizes"):
         return load_checkpoint(source, *arguments, **options)
-    lenient = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    lenient: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     model, report = load_checkpoint(source, *arguments, **options | lenient)
     for name, found, wanted in report["mismatched_keys"]:
         raise ValueError(f"{source} has {name} as {list(found)}, and its model as {list(wanted)}")

@@ -67,6 +67,11 @@ static mw_status bind(mw_operand *operand)
         if (layer->is_on_gpu && operand->is_output)
             operand->use = MW_OPERAND_HIDDEN;
         break;
+    case MOE_ROW_WEIGHTS:
+        /* On a GPU a later stage writes them. The stages that read them show them. */
+        if (operand->is_output)
+            operand->use = MW_OPERAND_HIDDEN;
+        break;
     case MOE_BOUNDS:
         break;
     case MOE_HIDDEN:

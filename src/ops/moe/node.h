@@ -48,7 +48,7 @@ mw_stage mw_moe_add_by_expert(mw_graph *graph, mw_moe_layer *layer, int job, mw_
 mw_stage mw_moe_add_spread(mw_graph *graph, mw_moe_layer *layer, int job, int64_t groups,
                            mw_moe_port table, mw_moe_stage stage);
 
-/* cuda/stages.c: what follows `route` and `plan` in a large call. */
+/* cuda/stages.c: what spreads `route` in a large call, and `plan`. */
 void mw_moe_add_gpu_sorting(mw_graph *graph, mw_moe_layer *layer);
 void mw_moe_add_gpu_listing(mw_graph *graph, mw_moe_layer *layer);
 

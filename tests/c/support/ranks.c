@@ -142,7 +142,9 @@ void ranks_run(test_ranks plan, void (*body)(test_rank *self))
 {
     assert_in_range(plan.ranks, 1, MAX_RANKS);
     board = shared_allocate(sizeof *board);
-    board->timeout = plan.timeout > 0 ? plan.timeout : WAIT_SECONDS;
+    const char *seconds = getenv("MW_TEST_TIMEOUT");
+    board->timeout = seconds ? strtod(seconds, NULL) : WAIT_SECONDS;
+    board->timeout = plan.timeout > 0 ? plan.timeout : board->timeout;
     fflush(NULL);
     pid_t pids[MAX_RANKS] = {0};
     for (int rank = 0; rank < plan.ranks; rank++) {

@@ -119,6 +119,21 @@ def test_a_mistake_gets_the_cpus_message_and_the_module_goes_on(run):
     run(1, mistakes)
 
 
+def keeps_sums(rank, size):
+    module, tensors = SMALL.module(), there(SMALL.inputs())
+    buffers = [torch.ones_like(tensors[name]) for name in PARAMETERS]
+    y = call(module, tensors | {"ids": tensors["ids"] + 3}, grad_buffers=buffers)
+    for step in (lambda: None, lambda: y.backward(tensors["dy"])):
+        step()
+        with pytest.raises(ValueError, match="has id"):
+            module.check()
+    assert y.isnan().all() and all((each == 1).all() for each in buffers)
+
+
+def test_a_bad_id_gives_nan_and_leaves_accumulated_gradients(run):
+    run(1, keeps_sums)
+
+
 def counts(rank, size):
     megaweave.experts.reset()
     module, tensors = SMALL.module(), there(SMALL.inputs())

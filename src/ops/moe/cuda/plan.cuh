@@ -1,4 +1,4 @@
-/* What plan.c does, by a whole worker, though in a large call a later stage lists the rows. A cell
+/* What plan.c does, by a whole worker, and then by all for the rows' lists. A cell
  * is the rows of one expert that one rank sent, and cells are in the order of the rows. */
 #ifndef MW_OPS_MOE_CUDA_PLAN_CUH
 #define MW_OPS_MOE_CUDA_PLAN_CUH
@@ -63,21 +63,20 @@ MW_INLINE void find_cells(const mw_task *task, cells found)
     mw_barrier();
 }
 
-/* The share of `thread`, among `threads`, in listing a cell's rows from its first `record` on. */
-MW_INLINE void list_cell(const mw_moe_source *source, int64_t record, int64_t row, int64_t rows,
-                         int thread, int threads)
+/* Lists a cell's rows, from its first `record` on. */
+MW_INLINE void list_cell(const mw_moe_source *source, int64_t record, int64_t row, int64_t rows)
 {
     constexpr int IN_FLIGHT = 4;
-    for (int64_t first = thread; first < rows; first += (int64_t)IN_FLIGHT * threads) {
+    for (int64_t first = mw_thread(); first < rows; first += (int64_t)IN_FLIGHT * MW_THREADS) {
         mw_moe_record read[IN_FLIGHT] = {};
         MW_UNROLL
         for (int64_t i = 0; i < IN_FLIGHT; i++)
-            if (first + i * threads < rows)
+            if (first + i * MW_THREADS < rows)
                 // NOLINTNEXTLINE(*NonNullParamChecker): a source with rows has records.
-                read[i] = source->records[record + first + i * threads];
+                read[i] = source->records[record + first + i * MW_THREADS];
         MW_UNROLL
         for (int64_t i = 0; i < IN_FLIGHT; i++)
-            if (int64_t at = first + i * threads; at < rows)
+            if (int64_t at = first + i * MW_THREADS; at < rows)
                 mw_moe_list_row(source, read[i], record + at, row + at);
     }
 }
@@ -92,8 +91,7 @@ MW_OUTLINE void list_rows(const mw_task *task)
         const mw_moe_segment own =
             segments ? segments[cell]
                      : mw_moe_segment{bounds[cell], bounds[cell + 1] - bounds[cell], bounds[cell]};
-        list_cell(&source, own.result - source.first_result, own.row, own.rows, mw_thread(),
-                  MW_THREADS);
+        list_cell(&source, own.result - source.first_result, own.row, own.rows);
     }
 }
 
@@ -134,19 +132,11 @@ MW_OUTLINE void plan(const mw_task *task)
     cells found = {memory, memory + bytes / 16};
     find_cells(task, found);
     int count = (int)mw_moe_groups(shape) * task->ranks;
-    bool is_large = found.rows[count] > MOE_GPU_STRETCH;
-    for (int cell = mw_thread() / MW_WARP; cell < count && !is_large; cell += MW_WARPS) {
-        if (int64_t rows = found.rows[cell + 1] - found.rows[cell]) {
-            const mw_moe_source source = mw_moe_source_of(task, cell % task->ranks);
-            list_cell(&source, found.records[cell], found.rows[cell], rows, mw_thread() % MW_WARP,
-                      MW_WARP);
-        }
-    }
     cut_experts(task, found);
     if (mw_thread() != 0)
         return;
     mw_moe_cut_combine(task, combined_tokens(task));
-    mw_moe_table(task, MOE_COMBINE)[MOE_LISTERS] = is_large ? mw_min(count, task->workers) : 0;
+    mw_moe_table(task, MOE_COMBINE)[MOE_LISTERS] = mw_min(count, task->workers);
 }
 
 } // namespace mw_moe_cuda

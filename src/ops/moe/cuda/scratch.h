@@ -6,8 +6,8 @@
 
 enum {
     MOE_GPU_SORTERS = 8, /* The warps of a worker. Each sorts a stretch of the slots. */
-    /* The slots or rows up to which one worker routes and plans, and that a tile has beyond that.
-     * Lowering it costs more calls the latency of five further stages. */
+    /* The slots up to which one worker routes, and that a tile has beyond that. Lowering it costs
+     * more calls the latency of further stages. */
     MOE_GPU_STRETCH = 2048,
     MOE_GPU_SORT_TILES = 32,         /* At most. One worker sums their counts. */
     MOE_GPU_SEND_ELEMENTS = 1 << 14, /* In a tile, at least. */

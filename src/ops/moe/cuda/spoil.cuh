@@ -13,12 +13,13 @@ MW_INLINE void fill_with_nan(void *data, mw_dtype dtype, int64_t rows, int64_t c
                              int64_t stride)
 {
     const float nan = mw_from_bfloat16(0x7fc0);
-    for (int64_t i = mw_thread(); data && i < rows * columns; i += MW_THREADS)
-        mw_element_store(data, dtype, i / columns * stride + i % columns, nan);
+    for (int64_t row = mw_thread() / MW_WARP; data && row < rows; row += MW_WARPS)
+        for (int64_t column = mw_thread() % MW_WARP; column < columns; column += MW_WARP)
+            mw_element_store(data, dtype, row * stride + column, nan);
 }
 
-/* A gradient that is added to keeps its sums, unless the launch may have begun on it. */
-MW_OUTLINE void spoil(const mw_task *task, bool may_have_added)
+/* A gradient that is added to keeps its sums only if the launch was refused. */
+MW_OUTLINE void spoil(const mw_task *task, bool loses_sums)
 {
     for (int i = 0; i < 2; i++) {
         const mw_view *view = mw_moe_view(task, i ? MOE_ROUTING_GRADIENT : MOE_SUM);
@@ -27,7 +28,7 @@ MW_OUTLINE void spoil(const mw_task *task, bool may_have_added)
     for (int part = 0; part < MOE_PARTS; part++) {
         const mw_view *view = mw_moe_view(task, (mw_moe_port)(MOE_W1_GRADIENT + part));
         const mw_moe_matrix *matrix = &mw_moe_settings_of(task)->gradients[part];
-        if (matrix->accumulate && !may_have_added)
+        if (matrix->accumulate && !loses_sums)
             continue;
         for (int64_t expert = 0; expert < mw_moe_layer_of(task)->shape.local_experts; expert++)
             fill_with_nan(mw_moe_expert_data(view, matrix, expert, 0), view->dtype, matrix->rows,
