@@ -2,11 +2,6 @@
 
 #include <inttypes.h>
 
-enum {
-    /* Scratch for rows of this width can be sized without a check. */
-    MAX_COLUMNS = 1 << 30
-};
-
 mw_tensor mw_node_tensor(mw_graph *graph, const char *name, mw_tensor_spec spec)
 {
     spec.size = sizeof spec;
@@ -23,9 +18,9 @@ mw_status mw_node_operand(mw_graph *graph, const char *use, mw_tensor tensor, in
     if (traits & MW_EXPECT_FLOAT && spec->dtype != MW_ANY_DTYPE && !mw_dtype_is_float(spec->dtype))
         return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" is %s, and must be a float dtype", spec->name,
                        mw_dtype_name(spec->dtype));
-    if (!spec->columns || spec->columns > MAX_COLUMNS)
+    if (!spec->columns || spec->columns > MW_MAX_COLUMNS)
         return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" needs fixed columns, at most %d", spec->name,
-                       MAX_COLUMNS);
+                       MW_MAX_COLUMNS);
     if (columns && spec->columns != columns)
         return mw_fail(MW_ERROR_ARGUMENT, "\"%s\" has %" PRId64 " columns, and needs %" PRId64,
                        spec->name, spec->columns, columns);
@@ -47,8 +42,7 @@ mw_status mw_node_rows(mw_graph *graph, const char *use, mw_tensor tensor, mw_te
                        mw_dtype_name(dtype));
     if (spec.role == MW_ROLE_WEIGHT || spec.role == MW_ROLE_GRADIENT)
         return mw_fail(MW_ERROR_ARGUMENT, "`%s` cannot be the weight \"%s\"", use, spec.name);
-    if (!spec.bounds)
-        mw_graph_expect(graph, tensor, 0, like);
+    mw_graph_expect(graph, tensor, 0, like);
     return MW_OK;
 }
 

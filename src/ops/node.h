@@ -28,6 +28,14 @@ static inline mw_tensor_spec mw_optional(mw_tensor_spec spec)
     return spec;
 }
 
+/* Floats at any address, as many as every CPU takes at once. */
+typedef float mw_four __attribute__((vector_size(16), aligned(4), may_alias));
+
+enum {
+    /* Scratch for rows of this width can be sized without a check. */
+    MW_MAX_COLUMNS = 1 << 30
+};
+
 /* Reads the spec of an operand with fixed columns: `columns` of them, unless that is 0. It must
  * have these MW_EXPECT_ traits. */
 mw_status mw_node_operand(mw_graph *graph, const char *use, mw_tensor tensor, int64_t columns,

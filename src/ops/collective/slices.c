@@ -7,13 +7,23 @@
 #include "kernels/kernels.h"
 #include "ops/linear/tiler.h"
 
+int32_t mw_slice_grains(int64_t count, int64_t grain)
+{
+    return (int32_t)mw_max(1, count / grain);
+}
+
+static int64_t first_grain(int64_t grains, int rank, int ranks)
+{
+    return grains * rank / ranks;
+}
+
 mw_slice mw_slice_of(int64_t count, int64_t grain, int rank, int ranks)
 {
     if (count < 1 || count > INT32_MAX || grain < 1 || rank < 0 || rank >= ranks)
         return (mw_slice){0};
-    const int64_t grains = mw_max(1, count / grain);
-    const int64_t first = grains * rank / ranks;
-    const int64_t end = mw_max(first + 1, grains * (rank + 1) / ranks);
+    const int64_t grains = mw_slice_grains(count, grain);
+    const int64_t first = first_grain(grains, rank, ranks);
+    const int64_t end = mw_max(first + 1, first_grain(grains, rank + 1, ranks));
     return (mw_slice){first * grain, (end == grains ? count : end * grain) - first * grain};
 }
 
@@ -53,13 +63,21 @@ mw_status mw_slice_output(mw_graph *graph, const char *name, mw_tensor like, int
     return MW_OK;
 }
 
-mw_status mw_slice_send(const mw_task *task, mw_tensor tensor, const mw_view *piece)
+/* Several ranks may have one slice. The first of them sends it, and not to the others, whose tiles
+ * may hold sums there that are not final. */
+mw_status mw_slice_send(const mw_task *task, mw_tensor tensor, int64_t grains, const mw_view *piece)
 {
-    for (int turn = 1; turn < task->ranks; turn++)
+    const int64_t own = first_grain(grains, task->rank, task->ranks);
+    if (task->rank && first_grain(grains, task->rank - 1, task->ranks) == own)
+        return MW_OK;
+    for (int turn = 1; turn < task->ranks; turn++) {
+        const int peer = (task->rank + turn) % task->ranks;
+        if (first_grain(grains, peer, task->ranks) == own)
+            continue;
         for (int64_t row = 0; row < piece->rows; row++)
             MW_TRY(mw_task_put(task, tensor, mw_view_row(piece, row), mw_view_row(piece, row),
-                               (size_t)piece->columns * sizeof(float),
-                               (task->rank + turn) % task->ranks, 0));
+                               (size_t)piece->columns * sizeof(float), peer, 0));
+    }
     return MW_OK;
 }
 
@@ -72,7 +90,7 @@ enum {
 typedef struct params {
     mw_slice columns;
     mw_tensor out;
-    int32_t gathers;
+    int32_t grains; /* 0 unless it gathers. */
 } params;
 
 static mw_status run(const mw_task *task)
@@ -82,14 +100,14 @@ static mw_status run(const mw_task *task)
     const mw_view in = mw_task_operand(task, IN);
     for (int64_t row = 0; row < out.rows; row++)
         memcpy(mw_view_row(&out, row), mw_view_row(&in, row), (size_t)out.columns * sizeof(float));
-    return p->gathers ? mw_slice_send(task, p->out, &out) : MW_OK;
+    return p->grains ? mw_slice_send(task, p->out, p->grains, &out) : MW_OK;
 }
 
 static void narrow(const mw_task *task, int access, mw_tensor tensor, mw_region *region)
 {
     const params *p = task->params;
     (void)tensor;
-    region->column = access == (p->gathers ? OUT : IN) ? p->columns.first : 0;
+    region->column = access == (p->grains ? OUT : IN) ? p->columns.first : 0;
     region->columns = p->columns.count;
 }
 
@@ -102,12 +120,12 @@ static mw_cut cut(const mw_task *group)
 static void add_stage(mw_graph *graph, const char *name, mw_tensor in, const params *p)
 {
     static const mw_task_type type = {sizeof type, "mw.columns", run, narrow, .cut = cut};
-    const mw_access accesses[] = {[OUT] = mw_by_rows(p->out, p->gathers ? MW_SEND : MW_WRITE),
-                                  [IN] = mw_by_rows(in, MW_READ)};
+    const mw_access accesses[] = {
+        [OUT] = mw_by_rows(p->out, p->grains ? MW_SEND : MW_WRITE), [IN] = mw_by_rows(in, MW_READ)};
     mw_node_stage(
         graph, &type,
         (mw_stage_spec){.name = name,
-                        .task_class = p->gathers ? MW_CLASS_COMMUNICATION : MW_CLASS_VECTOR,
+                        .task_class = p->grains ? MW_CLASS_COMMUNICATION : MW_CLASS_VECTOR,
                         .params = p,
                         .params_bytes = sizeof *p,
                         .accesses = accesses,
@@ -131,6 +149,7 @@ static mw_status add_gather(mw_graph *graph, const char *name, mw_tensor in, int
     MW_TRY(read_input(graph, in, &spec));
     p->columns.count = spec.columns;
     MW_TRY(mw_slice_read(graph, columns, grain, spec.columns, &p->columns.first));
+    p->grains = mw_slice_grains(columns, grain);
     MW_TRY(mw_slice_output(graph, name, in, columns, &p->out));
     add_stage(graph, name, in, p);
     return MW_OK;
@@ -139,7 +158,7 @@ static mw_status add_gather(mw_graph *graph, const char *name, mw_tensor in, int
 mw_tensor mw_graph_all_gather(mw_graph *graph, const char *name, mw_tensor in, int64_t columns,
                               int64_t grain)
 {
-    params p = {.gathers = true};
+    params p = {0};
     mw_status status = add_gather(graph, name, in, columns, grain, &p);
     return mw_node_finish(graph, name, status, p.out);
 }

@@ -12,7 +12,11 @@ mw_status mw_slice_read(mw_graph *graph, int64_t count, int64_t grain, int64_t o
 mw_status mw_slice_output(mw_graph *graph, const char *name, mw_tensor like, int64_t columns,
                           mw_tensor *out);
 
-/* Puts what a tile has written of the gathered `tensor` to the other ranks. */
-mw_status mw_slice_send(const mw_task *task, mw_tensor tensor, const mw_view *piece);
+/* How many pieces there are to share out. */
+int32_t mw_slice_grains(int64_t count, int64_t grain);
+
+/* Puts what a tile has written of the gathered `tensor` to the ranks that do not compute it. */
+mw_status mw_slice_send(const mw_task *task, mw_tensor tensor, int64_t grains,
+                        const mw_view *piece);
 
 #endif

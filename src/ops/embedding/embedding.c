@@ -62,7 +62,7 @@ static mw_status look_up_own(const mw_task *task, const int64_t *ids, const mw_v
         row += !run.rows;
         if (run.rows)
             MW_TRY(look_up(task, local, &run));
-        MW_TRY(mw_slice_send(task, p->gathered, &run));
+        MW_TRY(mw_slice_send(task, p->gathered, mw_slice_grains(p->rows, MW_SLICE_GRAIN), &run));
     }
     return MW_OK;
 }

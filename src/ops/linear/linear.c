@@ -12,7 +12,7 @@ static mw_status read_weight(mw_graph *graph, const char *use, mw_tensor tensor,
     MW_TRY(mw_node_operand(graph, use, tensor, 0, 0, weight));
     if (weight->role != MW_ROLE_WEIGHT)
         MW_TRY(mw_node_operand(graph, use, tensor, 0, MW_EXPECT_FLOAT, weight));
-    return mw_check_range("the weight's fixed rows", weight->rows, 1, 1 << 30);
+    return mw_check_range("the weight's fixed rows", weight->rows, 1, MW_MAX_COLUMNS);
 }
 
 static mw_status read_activation(mw_graph *graph, const mw_linear_spec *spec,
@@ -56,7 +56,7 @@ static mw_status check_rows(mw_graph *graph, mw_linear_spec *spec, const mw_line
     int64_t columns = p->shape.columns;
     if (spec->out == in)
         return mw_fail(MW_ERROR_ARGUMENT, "a product cannot overwrite its input");
-    if (p->is_sliced)
+    if (p->grains)
         MW_TRY(mw_slice_output(graph, options->is_wider ? "hidden" : spec->name, in,
                                spec->sliced_columns, &spec->out));
     else if (!options->only_pre_activation)
@@ -84,7 +84,7 @@ static mw_status add_stage(mw_graph *graph, const mw_linear_spec *spec,
     mw_tensor_spec out = {0};
     mw_span span = p->common.tiling.bounds ? MW_OWN : MW_ALL;
     bool accumulates = spec->addend && spec->addend == spec->out;
-    mw_access_mode writing = p->is_sliced ? MW_SEND : MW_WRITE;
+    mw_access_mode writing = p->grains ? MW_SEND : MW_WRITE;
     mw_access accesses[PRODUCT_ACCESSES] = {
         [PRODUCT_OUT] = by_tiles(spec->out, accumulates ? MW_UPDATE : writing),
         [PRODUCT_GATES] = mw_by_rows(spec->pre_activation, MW_WRITE),
@@ -134,16 +134,17 @@ mw_status mw_linear_add(mw_graph *graph, mw_linear_spec *spec, mw_linear_options
                                      .max_columns = options.max_columns},
                            .scale = spec->scale != 0 ? spec->scale : 1,
                            .precision = spec->precision,
-                           .transposed = spec->transposed,
-                           .is_sliced = spec->sliced_columns != 0};
+                           .transposed = spec->transposed};
     MW_TRY(mw_check_range("precision", spec->precision, 0, MW_PRECISION_BFLOAT16));
     mw_tiling *tiling = &p.common.tiling;
     MW_TRY(mw_node_vector(graph, "bias", spec->bias, weight.experts,
                           p.shape.columns * (spec->interleaved && spec->up_weight ? 2 : 1)));
     MW_TRY(read_activation(graph, spec, &weight, &p));
-    if (p.is_sliced)
+    if (spec->sliced_columns) {
         MW_TRY(mw_slice_read(graph, spec->sliced_columns, MW_SLICE_GRAIN, p.shape.columns,
                              &p.first_column));
+        p.grains = mw_slice_grains(spec->sliced_columns, MW_SLICE_GRAIN);
+    }
     MW_TRY(mw_linear_bounds(graph, mw_source_index(p.common.sources[0]), &weight, &tiling->bounds));
     MW_TRY(check_rows(graph, spec, &options, &p));
     if (tiling->bounds && spec->out)

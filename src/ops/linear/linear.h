@@ -42,7 +42,7 @@ typedef struct mw_linear_options {
     mw_tensor after;  /* The stage waits until this has been written. */
 } mw_linear_options;
 
-/* product.c. `spec->in` is ignored: the input is the first source. Fills in `spec->out`. */
+/* linear.c. `spec->in` is ignored: the input is the first source. Fills in `spec->out`. */
 mw_status mw_linear_add(mw_graph *graph, mw_linear_spec *spec, mw_linear_options options);
 
 /* gradient.c. out [N, K] = the sum over rows of the first source [N] times the second [K]. */

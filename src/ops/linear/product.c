@@ -59,13 +59,11 @@ static mw_status multiply_all(const mw_task *task, mw_gemm_tile *gemm, mw_gated 
                     (mw_gemm_output){sums.up, stride, first, count});
 }
 
-typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-
 static void add_floats(float *sums, const float *terms, int64_t count)
 {
     int64_t i = 0;
     for (; i + 4 <= count; i += 4)
-        *(four *)(sums + i) += *(const four *)(terms + i);
+        *(mw_four *)(sums + i) += *(const mw_four *)(terms + i);
     for (; i < count; i++)
         sums[i] += terms[i];
 }
@@ -184,7 +182,7 @@ static mw_status run(const mw_task *task)
         add_late_terms(task, gemm.kernels, &o, sums, stride, spare);
     if (o.out.data)
         finish_rows(task, gemm.kernels, &o, sums, stride, spare);
-    return p->is_sliced ? mw_slice_send(task, p->out, &o.out) : MW_OK;
+    return p->grains ? mw_slice_send(task, p->out, p->grains, &o.out) : MW_OK;
 }
 
 /* Whether the weight's stored rows lie along the product's columns. */

@@ -29,7 +29,8 @@ typedef struct mw_product_params {
     float scale;
     mw_precision precision;
     mw_tensor out, pre_activation, weight, up_weight, addend, row_logits, update;
-    bool is_activated, interleaved, transposed, is_sliced;
+    bool is_activated, interleaved, transposed;
+    int32_t grains;   /* Of all ranks' outputs; 0 without slices. */
     bool joins_terms; /* Gate and up have a weight each, but their bias and update are interleaved.
                        */
 } mw_product_params;

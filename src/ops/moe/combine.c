@@ -29,7 +29,10 @@ static mw_status sum_results(const mw_task *task, const mw_kernels *kernels, int
     const mw_view own = {(char *)mw_view_row(sum, token) + layer->shape.first_column * 4,
                          sum->dtype, 1, layer->shape.columns};
     kernels->sum_rows(rows, weights, terms, own.columns, own.data, own.dtype);
-    return layer->shape.slices ? mw_slice_send(task, layer->tensors[MOE_SUM], &own) : MW_OK;
+    if (!layer->shape.slices)
+        return MW_OK;
+    return mw_slice_send(task, layer->tensors[MOE_SUM],
+                         mw_slice_grains(layer->shape.hidden, MW_SLICE_GRAIN), &own);
 }
 
 static void gather_scores(const mw_task *task, const mw_kernels *kernels, int64_t token,

@@ -18,18 +18,17 @@ typedef struct params {
     int interleaved;
 } params;
 
-typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-
 static void rotate(const float *in, const float *cosines, int64_t pairs, float *out)
 {
     const float *sines = cosines + pairs;
     int64_t i = 0;
     for (; i + 4 <= pairs; i += 4) {
-        const four a = *(const four *)(in + i);
-        const four b = *(const four *)(in + pairs + i);
-        *(four *)(out + i) = a * *(const four *)(cosines + i) - b * *(const four *)(sines + i);
-        *(four *)(out + pairs + i) =
-            b * *(const four *)(cosines + i) + a * *(const four *)(sines + i);
+        const mw_four a = *(const mw_four *)(in + i);
+        const mw_four b = *(const mw_four *)(in + pairs + i);
+        *(mw_four *)(out + i) =
+            a * *(const mw_four *)(cosines + i) - b * *(const mw_four *)(sines + i);
+        *(mw_four *)(out + pairs + i) =
+            b * *(const mw_four *)(cosines + i) + a * *(const mw_four *)(sines + i);
     }
     for (; i < pairs; i++) {
         const float a = in[i];
