@@ -195,7 +195,7 @@ class Rows:
 
     def series(self, layers: list[Layer], counts: list[int], skew: float) -> Iterator[list[str]]:
         """The cells of each token count's row. transformers can take minutes, so it is left out
-        where its ratio in the row before says that a call would outlast --patience."""
+        where its ratio in the row before says that a call would outlast --deadline."""
         dtype = layers[0].flat_weights[0].dtype
         stock_ratio = 0.0
         for tokens in counts:
@@ -207,7 +207,7 @@ class Rows:
             peers = {
                 name: Entry(_make_peer(name, layers[0], tokens), stream)
                 for name in self.peers
-                if name != "transformers" or not expected > self.options.patience
+                if name != "transformers" or not expected > self.options.deadline
             }
             for peer in peers.values():
                 peer.check(PEER_TOLERANCES[dtype])

@@ -69,7 +69,7 @@ def parse() -> argparse.Namespace:
     add("--threads", type=positive, default=torch.get_num_threads(), help="default: PyTorch's")
     add("--peers", nargs="*", choices=PEERS, default=PEERS, help="of a layer (default: all)")
     add(
-        "--patience",
+        "--deadline",
         type=float,
         default=4,
         help="leave out transformers where a call would take more seconds (default: 4; or inf)",

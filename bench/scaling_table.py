@@ -23,7 +23,7 @@ MHC_HIDDEN = 4096
 SLACK = 1.15
 
 # A round takes a quarter of a minute.
-MOST_ROUNDS = 3
+MAX_ROUNDS = 3
 
 # A step, and its work: the flops, and the bytes of the weights that it touches.
 Case = tuple[Callable[[], object], tuple[int, int]]
@@ -85,7 +85,7 @@ def _compare(
     steps, works = zip(*(make(*size) for size in sizes), strict=True)
     memory = [_workspace_bytes(step) for step in steps]
     counts = [calls_a_sample(_seconds(step, 1)) for step in steps]
-    samples = [list(map(_seconds, steps, counts)) for _ in range(min(rounds, MOST_ROUNDS))]
+    samples = [list(map(_seconds, steps, counts)) for _ in range(min(rounds, MAX_ROUNDS))]
     seconds = list(zip(*samples, strict=True))
     for index, (tokens, experts) in enumerate(sizes):
         flops, weights = (a / b for a, b in zip(works[index], works[0], strict=True))

@@ -82,7 +82,7 @@ enum {
  * The cache is the caller's, in a float dtype, with a row for each head of keys. A row is pages of
  * MW_CACHE_PAGE slots, and mw_attention_slot_elements for each slot. A page has its keys as
  * [element][slot], and then its values as [slot][element], padded to a multiple of MW_CACHE_PAGE
- * elements. It must hold finite values in every slot that a token sees.
+ * elements. A key or value that is too large for a float16 cache fails the launch.
  *
  * With a `latent_weight`, it is DeepSeek's form. `keys` is the latent and then the rotated part of
  * the one key, and there are no `values`. The weight has for each head the rest of its key, and

@@ -127,6 +127,23 @@ LaunchOptions = _sized("mw_launch_options", workers=c_int, team=Team, cancel=Can
 WorkspaceStats = _sized("mw_workspace_stats", **_all(
     c_int64, "launches growths private_bytes symmetric_bytes saved_bytes sent_bytes"))
 
+ShmemOptions = _sized("mw_shmem_options", timeout=c_double, cancel=Cancel, heap_limit=c_size_t)
+ShmemState = _sized("mw_shmem_state", timeout=c_double,
+                    **_all(c_int64, "heap_limit heap_bytes blocks"), broken=c_int)
+ShmemBlock = _plain("mw_shmem_block", address=pointer, bytes=c_size_t)
+
+Choose, Warn = ctypes.CFUNCTYPE(c_int, pointer, c_int64), ctypes.CFUNCTYPE(None, pointer, text)
+SessionOptions = _sized("mw_session_options",
+                        **_all(c_int64, "wait warmup active repeat skip_first"), schedule=Choose,
+                        on_trace_ready=pointer, on_warning=Warn, context=pointer,
+                        **_all(c_int, "has_rank rank"))
+SessionStats = _sized("mw_session_stats", **_all(c_int64, "step windows launches dropped"))
+ProfilerOptions = _sized("mw_profiler_options", **_all(c_int64, "slots max_records"))
+DUMP_FILTERS = ("kernels", "directions", "ranks", "stages", "tensors", "io", "tasks", "owners")
+DumperOptions = _sized("mw_dumper_options", folder=text, level=c_int,
+                       **dict.fromkeys(DUMP_FILTERS, ctypes.POINTER(text)),
+                       **_all(c_int64, "memory_budget max_tensor_bytes"))
+
 TensorSpec = _sized("mw_tensor_spec", name=text, role=c_int, dtype=c_int, rows=c_int64,
                     columns=c_int64, capacity=text, like=c_int,
                     **_all(c_int64, "factor parts grain"),

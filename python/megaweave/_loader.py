@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import os
-import threading
 from pathlib import Path
 from typing import NamedTuple
 
 from megaweave import _dl, _manifest
 from megaweave._errors import Error
 from megaweave._errors import NativeComponentUnavailableError as Unavailable
+from megaweave._locks import Locked
 from megaweave._manifest import INTERFACE_VERSION, REINSTALL, File, Manifest, Variant
 
 _ERROR_ARGUMENT = 1
@@ -27,15 +27,7 @@ class Native(NamedTuple):
 
 
 _native: Native | None = None
-_lock = threading.Lock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_loading = Locked()
 
 
 def library() -> ctypes.CDLL:
@@ -60,7 +52,7 @@ def check(status: int) -> None:
 def native() -> Native:
     """Loads the package's library once. A failure is not kept, so the next call tries again."""
     global _native
-    with _lock:
+    with _loading._lock:
         if _native is None:
             _native = load(_folder())
         return _native

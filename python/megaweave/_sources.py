@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 _PLAIN = (bool, int, float, str, type(None))
 _ABSENT = object()
-_RECORDERS = "transformers.utils.output_capturing"
+RECORDERS = "transformers.utils.output_capturing"
 
 
 def refusal(module: object, reason: str) -> ValueError:
@@ -43,7 +43,7 @@ def has_own_code(module: nn.Module) -> bool:
         return True
     hooks = members["_forward_hooks"]
     return bool(hooks) and any(
-        getattr(hook, "__module__", None) != _RECORDERS for hook in hooks.values()
+        getattr(hook, "__module__", None) != RECORDERS for hook in hooks.values()
     )
 
 

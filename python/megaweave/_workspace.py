@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import os
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from megaweave import _abi, _cancel, _loader
 from megaweave._errors import Error
+from megaweave._locks import Locked
 from megaweave.shmem import Group
 
 if TYPE_CHECKING:
@@ -96,25 +96,17 @@ class Workspace:
         }
 
 
-class _Shared:
+class _Shared(Locked):
     """What belongs to a group. It must not refer to the group, whose end is its own."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        super().__init__()
         self.workspace: Workspace | None = None
         self.layers = itertools.count()
 
 
 _ALONE = _Shared()
 _BY_GROUP: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
-
-
-def _renew_locks() -> None:
-    for shared in (_ALONE, *_BY_GROUP.values()):
-        shared.lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
 
 
 def _is_torch_group(group: object) -> bool:
@@ -163,7 +155,7 @@ class Placement:
         shared = self._shared
         if shared.workspace is not None:
             return shared.workspace
-        with shared.lock:
+        with shared._lock:
             if shared.workspace is None:
                 if self.group is None or self.size == 1:
                     shared.workspace = Workspace(None, owns=False)
@@ -174,7 +166,7 @@ class Placement:
             return shared.workspace
 
     def reset(self) -> None:
-        with self._shared.lock:
+        with self._shared._lock:
             workspace, self._shared.workspace = self._shared.workspace, None
         if workspace is not None:
             workspace.close()

@@ -15,7 +15,7 @@
 #include <stdint.h>
 
 /* How often a waiter wakes to look at deadlines, peers and the cancel hook. Raising it delays
- * Ctrl-C and the news of a dead rank. */
+ * Ctrl-C and a dead rank. */
 #define MW_TICK_MS 50
 #define MW_TICK_NS (MW_TICK_MS * 1000000L)
 

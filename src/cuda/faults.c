@@ -86,7 +86,7 @@ mw_status mw_device_stop(mw_device *device)
         mw_device_rest(mw_now() - began);
         MW_TRY(mw_device_poll(device, device->done, &has_ended));
     }
-    /* Any other fault is still news. */
+    /* Any other fault has yet to be reported. */
     if (has_ended && board->fault.kind == MW_CUDA_FAULT_STOPPED)
         take_fault(device);
     return mw_watch_cancelled();

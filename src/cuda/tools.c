@@ -206,7 +206,7 @@ static void complete_record(mw_launch *launch, mw_record *record, int64_t shift,
     record->flops = type->flops ? type->flops(&worker.task) : 0;
 }
 
-/* The device's last time becomes `ended`, which is late by as long as the news took. */
+/* The device's last time becomes `ended`, which is late by as long as the host took to learn it. */
 static mw_status complete_profile(mw_launch *launch, const mw_cuda_launch *parameter, int64_t ended)
 {
     const mw_probe *probe = launch->probe;

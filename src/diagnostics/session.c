@@ -125,7 +125,7 @@ static void register_fork_handler(void)
     pthread_atfork(NULL, NULL, forget_sessions);
 }
 
-void mw_session_watch_forks(void)
+static void watch_forks(void)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, register_fork_handler);
@@ -151,7 +151,7 @@ static mw_action choose_action(const mw_session_options *options, int64_t step)
 
 mw_status mw_session_init(mw_session *session, const mw_tool *tool, const mw_session_options *given)
 {
-    mw_session_watch_forks();
+    watch_forks();
     session->tool = tool;
     session->process = getpid();
     session->users = 1;
@@ -200,7 +200,7 @@ void mw_session_set_ambient(mw_session *session)
 
 const mw_session *mw_session_active(mw_session_kind kind)
 {
-    mw_session_watch_forks();
+    watch_forks();
     pthread_mutex_lock(&place_lock);
     const mw_session *found = active && (!kind || active->tool->kind == kind) ? active : NULL;
     pthread_mutex_unlock(&place_lock);

@@ -56,9 +56,6 @@ mw_status mw_session_activate(mw_session *session, mw_status status, mw_session 
 /* The session that captures while there is no active one. */
 void mw_session_set_ambient(mw_session *session);
 
-/* Registers what a fork needs, once. */
-void mw_session_watch_forks(void);
-
 /* Fails unless `session` is of that kind and of this process, and else locks it. */
 mw_status mw_session_lock(mw_session *session, mw_session_kind kind);
 void mw_session_unlock(mw_session *session);

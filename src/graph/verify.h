@@ -5,17 +5,13 @@
 
 #include "graph/index.h"
 
-/* Each stage alone: its tiles lie inside their tensors and do not collide, its tables have the
- * right shapes, and what it reads has been written. */
-mw_status mw_verify_stages(const mw_index *index);
-
 /* The stages together: every threshold can be reached, here and across ranks, there is no cycle,
  * and the events order all groups that touch one part, unless both only read, and all tensors that
  * share memory. */
 mw_status mw_verify_order(const mw_index *index);
 
-/* Both. */
+/* That, and first each stage alone: its tiles lie inside their tensors and do not collide, its
+ * tables have the right shapes, and what it reads has been written. */
 mw_status mw_verify(const mw_index *index);
-mw_status mw_image_verify(const mw_image *image);
 
 #endif

@@ -126,7 +126,7 @@ static mw_status check_stage(const mw_sections *image, const mw_image_stage *sta
     return MW_OK;
 }
 
-mw_status mw_verify_stages(const mw_index *index)
+static mw_status check_stages(const mw_index *index)
 {
     const mw_sections *image = &index->image;
     mw_array all = {0};
@@ -143,21 +143,11 @@ mw_status mw_verify_stages(const mw_index *index)
 
 mw_status mw_verify(const mw_index *index)
 {
-    mw_status status = mw_verify_stages(index);
+    mw_status status = check_stages(index);
     if (status == MW_OK)
         status = mw_verify_order(index);
     if (status != MW_OK)
         mw_fail(status, "graph \"%s\": %s", index->image.blob + index->image.image->name,
                 mw_last_error());
-    return status;
-}
-
-mw_status mw_image_verify(const mw_image *image)
-{
-    mw_index index;
-    mw_status status = mw_index_build(image, &index);
-    if (status == MW_OK)
-        status = mw_verify(&index);
-    mw_index_release(&index);
     return status;
 }

@@ -1,4 +1,4 @@
-/* What keeps a wait from lasting forever: the cancel hook, the news of other ranks, and a deadline.
+/* What keeps a wait from lasting forever: the cancel hook, other ranks' failures, and a deadline.
  * The calling thread looks at them once a tick. */
 #ifndef MW_RUNTIME_WATCH_H
 #define MW_RUNTIME_WATCH_H

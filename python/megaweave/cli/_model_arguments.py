@@ -2,6 +2,8 @@
 
 import argparse
 
+from megaweave._abi import PRECISIONS
+
 
 def positive(text: str) -> int:
     if int(text) < 1:
@@ -23,7 +25,7 @@ def add_model_arguments(
     add("--quantize", choices=["q8_0", "q4_0", "mxfp4"], help="float weights, as they load")
     add(
         "--precision",
-        choices=["fp32", "int8", "bf16"],
+        choices=PRECISIONS[1:],
         help="of activations (default: int8 beside integer weights, and else fp32)",
     )
     add("--threads", type=positive, help="for each rank (default: its share of the cores)")

@@ -81,7 +81,8 @@ class _Followers:
         status = process.wait()
         if self._is_over:
             return
-        how = f"of {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+        name = {each.value: each.name for each in signal.Signals}.get(-status, f"signal {-status}")
+        how = f"of {name}" if status < 0 else f"with status {status}"
         print(f"\nmegaweave {self._options.command}: rank {rank} has died {how}", file=sys.stderr)
         self.close()
         if self._terminal:

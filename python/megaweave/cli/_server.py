@@ -18,11 +18,11 @@ from megaweave.hf._models import load_configs
 _ranks_to_end = contextlib.ExitStack()
 
 
-def _generate(generate: Any, usual_temperature: float, **call: Any) -> Any:
+def _generate(generate: Any, is_greedy: bool, **call: Any) -> Any:
     """The server looks for a client's leaving only between tokens, and a prefill may be long."""
     streamer = call.get("streamer")
     # It would ignore a request's temperature for a model that is greedy by default.
-    if call.get("temperature") not in (None, 0, usual_temperature):
+    if is_greedy and call.get("temperature"):
         call["do_sample"] = True
 
     def has_left() -> bool:
@@ -47,7 +47,11 @@ class _Loader(ModelLoader):
         self.options = options
 
     def load_config(self, model_id: str) -> Any:
-        return load_configs(self.options.model)
+        config, settings = load_configs(self.options.model)
+        if not settings.do_sample:
+            # So that any temperature that arrives is the request's.
+            settings.temperature = None
+        return config, settings
 
     def load_processor(self, model_id: str) -> Any:
         return hf.load_tokenizer(self.options.model)
@@ -59,9 +63,7 @@ class _Loader(ModelLoader):
         model = _ranks_to_end.enter_context(_ranks.loaded(self.options))
         logging.getLogger("megaweave").addHandler(logging.StreamHandler())
         logging.getLogger("megaweave").setLevel(logging.INFO)
-        model.generate = partial(
-            _generate, model.generate, model.generation_config.temperature or 1
-        )
+        model.generate = partial(_generate, model.generate, not model.generation_config.do_sample)
         return model
 
 

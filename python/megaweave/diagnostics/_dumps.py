@@ -259,7 +259,7 @@ def by_operand(call: Call) -> dict[tuple[str | None, str, str], list[DumpedTenso
 
 
 def by_origin(call: Call) -> dict[tuple[str | None, str, str], list[DumpedTensor]]:
-    """The same, less the inputs that an earlier stage wrote. They hold no news, and a stage may
+    """The same, less the inputs that an earlier stage wrote. They add nothing, and a stage may
     declare more of them than was written."""
     found: dict[tuple[str | None, str, str], list[DumpedTensor]] = {}
     for (stage, io, name), pieces in by_operand(call).items():

@@ -10,44 +10,19 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_void_p
 from typing import Any, TypeVar
 
-from megaweave import _loader
+from megaweave import _abi, _loader
 from megaweave._errors import Error
 from megaweave.diagnostics._schedule import ProfilerAction
 
 Schedule = Callable[[int], enum.Enum]
 _Self = TypeVar("_Self", bound="Session")
 _KINDS = {None: 0, "profiler": 1, "dumper": 2}
-_Choose = ctypes.CFUNCTYPE(c_int, c_void_p, c_int64)
-_Warn = ctypes.CFUNCTYPE(None, c_void_p, c_char_p)
 
 # The library holds on to a session until it stops, and so must Python.
 _started: dict[int, Session] = {}
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("numbers", c_int64 * 5),
-        ("schedule", _Choose),
-        ("on_trace_ready", c_void_p),
-        ("on_warning", _Warn),
-        ("context", c_void_p),
-        ("has_rank", c_int),
-        ("rank", c_int),
-    )
-
-
-class _Stats(ctypes.Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("step", c_int64),
-        ("windows", c_int64),
-        ("launches", c_int64),
-        ("dropped", c_int64),
-    )
 
 
 @functools.cache
@@ -98,8 +73,8 @@ class Session:
         self._action = action = [ProfilerAction.NONE]
         self._messages: list[bytes] = []
         messages = self._messages
-        self._choose = _Choose(lambda _, step: action[0])
-        self._warn = _Warn(lambda _, message: messages.append(message))
+        self._choose = _abi.Choose(lambda _, step: action[0])
+        self._warn = _abi.Warn(lambda _, message: messages.append(message))
 
     def _open(self, options: Any, handle: Any) -> int:
         raise NotImplementedError
@@ -111,8 +86,8 @@ class Session:
             raise TypeError(f"the schedule gave {action!r} for step {step}, not a ProfilerAction")
         self._action[0] = ProfilerAction[name]
 
-    def _stats(self) -> _Stats:
-        stats = _Stats(size=ctypes.sizeof(_Stats))
+    def _stats(self) -> Any:
+        stats = _abi.SessionStats()
         if self._handle:
             _loader.check(library().mw_session_query(self._handle, ctypes.byref(stats)))
         return stats
@@ -137,8 +112,7 @@ class Session:
         """Raises megaweave.Error while another session is active. A capture can start again."""
         self._plan(0)
         rank = _torch_rank()
-        options = _Options(
-            size=ctypes.sizeof(_Options),
+        options = _abi.SessionOptions(
             schedule=self._choose,
             on_warning=self._warn,
             has_rank=rank is not None,

@@ -12,7 +12,7 @@ from typing import Any
 from megaweave.diagnostics._files import Damage, blaming, check_version, get, get_or_none, get_time
 
 VERSION = 1
-MOST_WORKERS = 4096
+MAX_WORKERS = 4096
 
 
 @dataclass(eq=False)
@@ -132,7 +132,7 @@ def _span(event: dict[str, Any]) -> tuple[float, float]:
 
 
 def _launch(rank: int, event: dict[str, Any], args: dict[str, Any]) -> Launch:
-    if not 0 < get(args, "workers", int) <= MOST_WORKERS:
+    if not 0 < get(args, "workers", int) <= MAX_WORKERS:
         raise Damage(f"a launch has {args['workers']} workers")
     return Launch(
         rank,

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from megaweave import _abi
 from megaweave.diagnostics import _dumps, _files, _session
 from megaweave.diagnostics._dumps import DumpedTensor
 
@@ -16,18 +17,6 @@ __all__ = ["DumpConfig", "DumpedTensor", "dump", "read"]
 
 _Filter = str | int | Iterable[str | int] | None
 _LEVELS = ("kernel", "task")
-_FILTERS = ("kernels", "directions", "ranks", "stages", "tensors", "io", "tasks", "owners")
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (
-        ("size", ctypes.c_size_t),
-        ("folder", ctypes.c_char_p),
-        ("level", ctypes.c_int),
-        *((name, ctypes.POINTER(ctypes.c_char_p)) for name in _FILTERS),
-        ("memory_budget", ctypes.c_int64),
-        ("max_tensor_bytes", ctypes.c_int64),
-    )
 
 
 def _patterns(name: str, given: Any) -> tuple[str, ...]:
@@ -76,22 +65,21 @@ class DumpConfig:
     max_tensor_bytes: int | None = None
 
     def __post_init__(self) -> None:
-        for name in _FILTERS:
+        for name in _abi.DUMP_FILTERS:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, _patterns(name, getattr(self, name)))
         self._options()
 
-    def _options(self) -> _Options:
+    def _options(self) -> Any:
         if self.level not in _LEVELS:
             raise ValueError(f"level is {self.level!r}; it must be 'kernel' or 'task'")
-        options = _Options(
-            ctypes.sizeof(_Options),
-            _files.encode_path(self.folder),
-            _LEVELS.index(self.level),
+        options = _abi.DumperOptions(
+            folder=_files.encode_path(self.folder),
+            level=_LEVELS.index(self.level),
             memory_budget=_session.positive("memory_budget", self.memory_budget),
             max_tensor_bytes=_session.positive("max_tensor_bytes", self.max_tensor_bytes),
         )
-        for name in _FILTERS:
+        for name in _abi.DUMP_FILTERS:
             if patterns := getattr(self, name):
                 encoded = [pattern.encode(errors="surrogateescape") for pattern in patterns]
                 setattr(options, name, (ctypes.c_char_p * (len(encoded) + 1))(*encoded, None))

@@ -11,19 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megaweave import _loader
+from megaweave import _abi, _loader
 from megaweave._errors import Error
 from megaweave.diagnostics import _files, _session, _summary, _trace
 
 __all__ = ["profile"]
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (
-        ("size", ctypes.c_size_t),
-        ("slots", ctypes.c_int64),
-        ("max_records", ctypes.c_int64),
-    )
 
 
 class profile(_session.Session):
@@ -46,10 +38,9 @@ class profile(_session.Session):
         max_records: int | None = None,
     ) -> None:
         super().__init__(schedule, on_trace_ready)
-        self._options = _Options(
-            ctypes.sizeof(_Options),
-            _session.positive("slots", slots),
-            _session.positive("max_records", max_records),
+        self._options = _abi.ProfilerOptions(
+            slots=_session.positive("slots", slots),
+            max_records=_session.positive("max_records", max_records),
         )
 
     def _open(self, options: Any, handle: Any) -> int:

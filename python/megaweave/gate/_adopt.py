@@ -21,7 +21,7 @@ from megaweave.gate._options import Options
 TENSORS = ("weight", "bias", "e_score_correction_bias")
 _TOKENS = 64
 # A token whose candidates all but tie may choose otherwise.
-_MOST_ODD_TOKENS = 1
+_MAX_ODD_TOKENS = 1
 
 
 def check_tensors(module: nn.Module, known: Mapping[str, object] | tuple[str, ...]) -> None:
@@ -93,7 +93,7 @@ def _agree(options: Options, probe: _Probe, theirs: Any) -> bool:
     tolerances = (1e-3, 1e-6) if probe.has_ties else (2e-4, 0)
     same_weights = torch.isclose(weights, their_weights, *tolerances).all(dim=1)
     odd = same_ids & ~same_weights if probe.has_ties else ~(same_ids & same_weights)
-    return int(odd.sum()) <= _MOST_ODD_TOKENS
+    return int(odd.sum()) <= _MAX_ODD_TOKENS
 
 
 def _probes(router: nn.Module) -> Iterator[_Probe]:

@@ -17,7 +17,7 @@ from megaweave._launch import FLOATS
 from megaweave.gate._operands import MW_GATE_INPUTS
 from megaweave.gate._options import Options
 
-_MOST_PASSES = 256
+_MAX_PASSES = 256
 _BIASES = slice(-3, -1)  # Among the fields of an mw_gate_inputs.
 _ITEM_BYTES = {code: dtype.itemsize for dtype, code in FLOATS.items()}
 
@@ -61,7 +61,7 @@ class History:
 
     def __init__(self, options: Options) -> None:
         self._hidden, self._bias_bytes = options.hidden_size, 4 * options.num_experts
-        self._passes: collections.deque[_Pass] = collections.deque(maxlen=_MOST_PASSES)
+        self._passes: collections.deque[_Pass] = collections.deque(maxlen=_MAX_PASSES)
         # The `next_node` of the latest pass that found other biases than the one before it.
         self._changed_at: int | None = None
         self._last_recall: tuple[Any, ...] = ()
@@ -103,7 +103,7 @@ class History:
         self, node: Any, mark: int, saves: bool, now: tuple[bytes, ...]
     ) -> tuple[bytes, ...]:
         passes, number = list(self._passes), node._sequence_nr()
-        if len(passes) == _MOST_PASSES and number + 1 < passes[0].next_node:
+        if len(passes) == _MAX_PASSES and number + 1 < passes[0].next_node:
             if self._changed_at is not None and self._changed_at > number + 1:
                 raise _lost()
             return now

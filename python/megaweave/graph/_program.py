@@ -2,8 +2,6 @@
 
 import contextlib
 import ctypes
-import os
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -14,22 +12,12 @@ from torch import Tensor
 from megaweave import _abi, _image, _launch, _loader, _plain
 from megaweave._checks import check_size, check_tensor
 from megaweave._errors import Error
+from megaweave._locks import Locked
 from megaweave._workspace import Placement, Workspace
 from megaweave.graph._cache import CacheForm
 from megaweave.graph._weights import Bound, Places
 
 DTYPES = {**_launch.DTYPES, torch.bool: _abi.Dtype.BYTE.value}
-
-
-_programs: weakref.WeakSet["Program"] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    for program in _programs:
-        program._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
 
 
 class Port(NamedTuple):
@@ -52,7 +40,7 @@ def argument(number: int, matrix: Tensor) -> Any:
     return _abi.Argument(number, view)
 
 
-class Program:
+class Program(Locked):
     """What `Graph.compile` returns. Call it with a tensor for each input, in order or by name.
 
     It returns new tensors: one, or a tuple for any other number of outputs. They have the leading
@@ -78,9 +66,8 @@ class Program:
             {"wave_tensor": inputs[0].number, "wave_rows": wave_tokens} if wave_tokens else {}
         )
         self._written = [each.source for each in weights.values() if each.is_gradient]
-        # A call must not run on weights that another is about to let go of.
-        self._lock = threading.RLock()
-        _programs.add(self)
+        # The lock keeps a call from running on weights that another is about to let go of.
+        super().__init__()
         self._workspace: Workspace | None = None
         self._close: Any = None
         self._places: Places | None = None

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from .._launch import FLOATS
 from ..sharding import ExpertShard
 
 IMPLEMENTATION = "megaweave"
@@ -13,7 +14,6 @@ PRECISION = "_megaweave_precision"
 # A module of transformers' experts interface. Its classes share attributes, but no base class.
 Experts = Any
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _QUANTISERS = ("transformers.integrations.", "transformers.quantizers.")
 
 
@@ -75,7 +75,7 @@ def check_parameters(experts: Experts) -> None:
         is_wrapper = hasattr(tensor, "__tensor_flatten__") and not isinstance(tensor, ExpertShard)
         if is_wrapper or not isinstance(tensor, torch.Tensor):
             form = f"a {type(tensor).__name__}"
-        elif tensor.dtype not in _DTYPES:
+        elif tensor.dtype not in FLOATS:
             form = str(tensor.dtype)
         else:
             continue

@@ -2,10 +2,7 @@
 
 import inspect
 import logging
-import os
 import sys
-import threading
-import weakref
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,16 +10,18 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
+from .._locks import Locked
+from .._sources import has_global_hooks
 from .._workspace import Placement
 from ..graph import Graph, Program
 from ..models._decoder import Decoder
 from ..models._families import FAMILIES
 from ..models._sliced_decoder import SlicedDecoder
-from . import _cache, _inspection, _linear, _tokens, _watch
+from . import _cache, _inspection, _linear, _tokens
 from ._families import precision_of
 from ._placement import group_of
 from ._shard import shard_experts
-from ._slices import UnsliceableError, collective, slices_of
+from ._slices import OUTPUTS, UnsliceableError, collective, slices_of
 from ._step import Step, count_chunks
 from ._tokens import Tokens, UnusualError
 
@@ -36,7 +35,6 @@ _FOLLOWED = {"input_ids", "attention_mask", "position_ids", CACHE, "use_cache", 
 _FOLLOWED |= {"logits_to_keep", "labels", "shift_labels", "num_items_in_batch"}
 # generate passes these on, and no model reads them.
 _FOLLOWED |= {"tokenizer", "assistant_tokenizer"}
-_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
 class Path(NamedTuple):
@@ -72,24 +70,12 @@ def context_of(config: Any) -> int:
     return int(max(length, scaled))
 
 
-_forwards: weakref.WeakSet["Forward"] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    for forward in _forwards:
-        forward._lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
-
-
-class Forward:
+class Forward(Locked):
     """What a fused model has as its `forward`. A copy builds its own graph at its first call."""
 
     def __init__(self, model: Any, replaced: Any) -> None:
         self._model, self._replaced = model, replaced
-        self._lock = threading.Lock()
-        _forwards.add(self)
+        super().__init__()
         self._snapshot: _inspection.Snapshot | None = None
         self._vote: Program | None = None
         self._reasons: set[str | None] = {None}
@@ -144,13 +130,13 @@ class Forward:
             raise UnusualError("the call needs gradients")
         if _linear.is_watched() or torch.is_autocast_enabled("cpu"):
             raise UnusualError("the call runs under autocast, a transform or a function mode")
-        if _watch.has_global_hooks():
+        if has_global_hooks():
             raise UnusualError("there is a global module hook")
-        for name in _OUTPUTS:
+        for name in OUTPUTS:
             if call.get(name, getattr(model.config, name, None)):
                 raise UnusualError(f"the call asks for {name}")
         for name in call.keys() - _FOLLOWED:
-            if call[name] is not None and name not in _OUTPUTS:
+            if call[name] is not None and name not in OUTPUTS:
                 raise UnusualError(f"the call passes {name}")
         if call.get("input_ids") is None:
             raise UnusualError("the call has no input_ids")

@@ -13,6 +13,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from .. import _stand_ins
+from .._sources import RECORDERS
 from ..graph._weights import Places
 from ..models._adapters import is_wrapper
 from ..models._families import FAMILIES
@@ -31,7 +32,7 @@ _MEMBERS = ("_modules", "_parameters", "_buffers")
 def _is_harmless(hook: Any) -> bool:
     """transformers leaves hooks behind that do nothing unless a call asks for their outputs."""
     origin = getattr(hook, "__module__", None)
-    return hook is _shard._check_call or origin == "transformers.utils.output_capturing"
+    return hook is _shard._check_call or origin == RECORDERS
 
 
 def _is_library_code(code: Any) -> bool:
@@ -99,15 +100,29 @@ def _module_obstacle(module: Any, model: Any) -> str | None:
     return None
 
 
+def _helpers(model: Any, names: dict[str, Any]) -> set[str]:
+    """The callables among the `names` of the model's file that a forward pass may reach."""
+    found: set[str] = set()
+    kinds = {type(each) for each in model.modules() if each is not model}
+    unread = [code for kind in kinds for code in _methods(kind).values()]
+    while unread:
+        code = inspect.unwrap(unread.pop())
+        if getattr(code, "__globals__", None) is names:
+            new = {name for name in code.__code__.co_names if callable(names.get(name))} - found
+            found |= new
+            unread += map(names.get, new)
+    # The hub's kernels wrap some in objects, whose code does not show what it calls.
+    return found | {name for name in names if name == "rotate_half"}
+
+
 def obstacle(model: Any) -> str | None:
     """What a launch would leave out, in words."""
     kind = type(model)
     if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers.models."):
         return f"Megaweave has no graph for {kind.__qualname__}"
-    for name, value in vars(sys.modules[kind.__module__]).items():
-        is_code = inspect.isfunction(value) or inspect.isclass(value)
-        matters = "rot" in name or "attention_forward" in name or name.endswith("_mask")
-        if is_code and matters and not _is_library_code(value):
+    names = vars(sys.modules[kind.__module__])
+    for name in sorted(_helpers(model, names)):
+        if not _is_library_code(names[name]):
             return f"{name} has been replaced in {kind.__module__}"
     for path, module in model.named_modules():
         # The model's own hooks run around its forward, whichever that is.

@@ -15,9 +15,10 @@ from unittest import mock
 
 import torch.distributed as dist
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
+from transformers import AutoModelForCausalLM, PreTrainedModel, core_model_loading, modeling_utils
 from transformers import core_model_loading as loading
 from transformers.integrations.accelerate import accelerate_dispatch
+from transformers.utils.import_utils import is_env_variable_true
 
 from .._workspace import Placement
 from ..experts._options import choose_precision
@@ -111,10 +112,14 @@ def _taking_over(scheme: dict[str, Any], is_copied: bool, options: Any) -> Itera
         except SafetensorError as error:
             raise ValueError(f"{args[0]} is damaged or cut short: {error}") from None
 
+    def is_set(variable: str) -> bool:
+        is_ours = is_copied and variable == "HF_DEACTIVATE_ASYNC_LOAD"
+        return is_ours or is_env_variable_true(variable)
+
     with (
         mock.patch.object(modeling_utils, "get_hf_quantizer", choose),
         mock.patch.object(modeling_utils, "safe_open", open_file),
-        mock.patch.dict(os.environ, {"HF_DEACTIVATE_ASYNC_LOAD": "1"} if is_copied else {}),
+        mock.patch.object(core_model_loading, "is_env_variable_true", is_set),
     ):
         yield
 

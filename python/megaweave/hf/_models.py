@@ -42,6 +42,8 @@ def _base_of_adapter(source: Source) -> str | None:
         return None
     if not (base := json.loads(config.read_bytes()).get("base_model_name_or_path")):
         raise ValueError(f"{config} names no base model")
+    if Path(base, "adapter_config.json").is_file() and not Path(base, "config.json").exists():
+        raise ValueError(f"{config} names {base} as its base model, which is an adapter too")
     return str(base)
 
 

@@ -21,6 +21,9 @@ ATTRIBUTE = "_megaweave_slices"
 # On an exception of which the other ranks know.
 _SHARED = "_megaweave_is_shared"
 
+# Only the model's own code gives these.
+OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
 
 class UnsliceableError(ValueError):
     def __str__(self) -> str:
@@ -121,7 +124,7 @@ def _generate(placement: Placement, generate: Any, *args: Any, **kwargs: Any) ->
 
 def _check_settings(model: Any) -> None:
     """Those that would keep every call from being a launch."""
-    for name in ("output_attentions", "output_hidden_states", "output_router_logits"):
+    for name in OUTPUTS:
         if getattr(model.config, name, None) or getattr(model.generation_config, name, None):
             raise UnsliceableError(f"its configuration has {name}")
     if model.generation_config.cache_implementation not in (None, "dynamic"):

@@ -29,7 +29,7 @@ class Tokens(NamedTuple):
 def _array(name: str, tensor: Any, batch: int, length: int) -> Any:
     is_usual = type(tensor) is Tensor and tensor.is_cpu and tensor.dim() == 2
     if not is_usual or tensor.shape[1] != length or len(tensor) not in (1, batch):
-        raise UnusualError(f"its {name} is no plain tensor of shape [{batch}, {length}]")
+        raise UnusualError(f"its {name} is no plain tensor of shape [batch, length]")
     if not _plain.are_plain([tensor]):
         raise UnusualError("the call is traced, or runs under a dispatch mode")
     if name == "attention_mask":

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
+from .._sources import has_global_hooks
 from ._families import Experts
 from ._own import forwards, home
 
@@ -29,15 +29,6 @@ def _has_hooks(members: dict[str, Any]) -> bool:
         or members["_forward_pre_hooks"]
         or members["_backward_hooks"]
         or members["_backward_pre_hooks"]
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
     )
 
 

@@ -2,36 +2,11 @@
 
 import ctypes
 import functools
-from ctypes import c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 from megaweave import _loader
 
 ID_BYTES = 60
-
-
-class Options(ctypes.Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("timeout", c_double),
-        ("poll", c_void_p),
-        ("context", c_void_p),
-        ("heap_limit", c_size_t),
-    )
-
-
-class State(ctypes.Structure):
-    _fields_ = (
-        ("size", c_size_t),
-        ("timeout", c_double),
-        ("heap_limit", c_int64),
-        ("heap_bytes", c_int64),
-        ("blocks", c_int64),
-        ("broken", c_int),
-    )
-
-
-class Block(ctypes.Structure):
-    _fields_ = (("address", c_void_p), ("bytes", c_size_t))
 
 
 _ARGUMENTS: dict[str, tuple[type, ...]] = {

@@ -8,9 +8,9 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from megaweave import _cancel, _loader
+from megaweave import _abi, _cancel, _loader
 from megaweave._errors import Error
 from megaweave.shmem import _arguments, _bindings
 from megaweave.shmem._arguments import address, integer, signal_address, signal_value
@@ -57,13 +57,12 @@ class _Mapping:
         weakref.finalize(self, library().mw_shmem_close, handle).atexit = False
 
 
-def _options(timeout: float | None, heap_limit: int | None) -> _bindings.Options:
+def _options(timeout: float | None, heap_limit: int | None) -> Any:
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout is {timeout}; it must be a positive number of seconds")
-    return _bindings.Options(
-        size=ctypes.sizeof(_bindings.Options),
+    return _abi.ShmemOptions(
         timeout=timeout or 0,
-        poll=_cancel.HOOK,
+        cancel=(_cancel.HOOK,),
         heap_limit=0 if heap_limit is None else integer("heap_limit", heap_limit, 1, 2**63),
     )
 
@@ -204,9 +203,9 @@ class Group:
     def state(self) -> State:
         """A snapshot, which a broken group gives too."""
         mapping = self._hold()
-        state = _bindings.State(size=ctypes.sizeof(_bindings.State))
+        state = _abi.ShmemState()
         self._call("query", ctypes.byref(state))
-        blocks = (_bindings.Block * state.blocks)()
+        blocks = (_abi.ShmemBlock * state.blocks)()
         count = ctypes.c_size_t()
         self._call("blocks", blocks, len(blocks), ctypes.byref(count))
         names = (library().mw_shmem_transport(mapping.handle, rank) for rank in range(self.size))

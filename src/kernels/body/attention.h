@@ -209,11 +209,20 @@ static void sum_values(const mw_attention *a, int64_t rows, slots span, const fl
     }
 }
 
+static bool is_finite(const float *values, int64_t count)
+{
+    vec zeros = vec_splat(0);
+    for (int64_t i = 0; i < count; i += LANES)
+        zeros += vec_load(values + i) * 0;
+    return vec_total(zeros) == 0;
+}
+
 static void attend(const mw_attention *a, float *room)
 {
     const int64_t pitch = a->value_pitch + MW_STATE_TAIL;
     const groups all = groups_of(a->rows, STRIP_ROWS);
     const slots whole = slots_seen(a, 0, a->rows);
+    const int64_t origin = whole.first / MW_PAGE_KEYS * MW_PAGE_KEYS;
     float *transposed = room + a->rows * pitch;
     _Alignas(MW_CACHE_LINE) float scores[STRIP_ROWS * SCORE_PITCH];
     float *weights = scores + a->chunk % MW_PAGE_KEYS;
@@ -228,13 +237,22 @@ static void attend(const mw_attention *a, float *room)
         for (int64_t r = 0; r < rows; r++)
             weigh(a, slots_seen(a, row + r, 1), span, weights + r * SCORE_PITCH,
                   room + r * pitch + a->value_pitch);
-        sum_values(a, rows, span, transposed, whole.first / MW_PAGE_KEYS * MW_PAGE_KEYS,
-                   (attention_pass){.scalars = weights + (span.first - a->chunk),
-                                    .scalar_pitch = SCORE_PITCH,
-                                    .out = room,
-                                    .out_pitch = pitch});
-        for (int64_t r = 0; r < rows; r++)
-            merge(a->states + (row + r) * pitch, room + r * pitch, a->value_pitch);
+        attention_pass pass = {.scalars = weights + (span.first - a->chunk),
+                               .scalar_pitch = SCORE_PITCH,
+                               .out = room,
+                               .out_pitch = pitch};
+        sum_values(a, rows, span, transposed, origin, pass);
+        for (int64_t r = 0; r < rows; r++) {
+            const slots own = slots_seen(a, row + r, 1);
+            if (own.first >= own.end)
+                continue;
+            /* A weight of zero does not hide a NaN among the values that only other rows see. */
+            pass.scalars = weights + r * SCORE_PITCH + (own.first - a->chunk);
+            pass.out = room + r * pitch;
+            if (own.end - own.first < span.end - span.first && !is_finite(pass.out, a->value_pitch))
+                sum_values(a, 1, own, transposed, origin, pass);
+            merge(a->states + (row + r) * pitch, pass.out, a->value_pitch);
+        }
     }
 }
 

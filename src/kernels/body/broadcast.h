@@ -304,10 +304,10 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
                            .strips = columns / PAIR,
                            .sums = scratch->sums,
                            .widened = scratch->widened[0]};
-    const int64_t most_turns = all.count == 1
-                                   ? (rows > BROADCAST_SHORT_ROWS ? BROADCAST_TALL_TURNS : 1)
-                               : all.count <= BROADCAST_FEW_GROUPS ? BROADCAST_FEW_TURNS
-                                                                   : BROADCAST_STEPS;
+    const int64_t max_steps = all.count == 1
+                                  ? (rows > BROADCAST_SHORT_ROWS ? BROADCAST_TALL_TURNS : 1)
+                              : all.count <= BROADCAST_FEW_GROUPS ? BROADCAST_FEW_TURNS
+                                                                  : BROADCAST_STEPS;
     /* Where rows have gaps between them, what lies ahead is the same place some rows down. */
     const int64_t row_bytes = columns * mw_float_size(dtype);
     pass.lead = (uintptr_t)(stride - row_bytes < MW_CACHE_LINE
@@ -317,7 +317,7 @@ static void broadcast_panel(const mw_product *product, const float *packed, int6
     for (int64_t step = 0; step < steps; step += pass.steps) {
         pass.in = packed + broadcast_input_index(product, first_row, step);
         pass.weights = weights + step * stride;
-        pass.steps = mw_min(most_turns, steps - step);
+        pass.steps = mw_min(max_steps, steps - step);
         broadcast_run(&pass, all, dtype);
         if (columns % PAIR)
             broadcast_edge(pass, all, dtype, pass.strips, columns, BROADCAST_STREAMS, scratch);

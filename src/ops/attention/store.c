@@ -1,8 +1,11 @@
 /* Putting the tokens' keys and values into the cache, a tile for each head. */
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "ops/attention/attention.h"
+
+#define FLOAT16_OVERFLOW 65520.0F
 
 enum {
     /* Elements to store, below which one tile takes all heads unless many workers wait. */
@@ -18,6 +21,23 @@ static mw_status check_slots(const mw_token_slots *slots, int64_t token, int64_t
                    "token %" PRId64 " has slot %" PRId64 " and sees %" PRId64 " up to %" PRId64
                    ", but the cache has %" PRId64,
                    token, slots->own, slots->first, slots->end, room);
+}
+
+/* Of a tile's heads in keys or values. It would become infinite, and every later token NaN. */
+static mw_status check_float16(const mw_task *task, mw_tensor tensor, int64_t size)
+{
+    const mw_view *view = &task->views[tensor];
+    int overflows = 0;
+    for (int64_t token = 0; token < view->rows; token++) {
+        const float *values = (const float *)mw_view_row(view, token) + task->piece.row * size;
+        for (int64_t i = 0; i < task->piece.rows * size; i++)
+            overflows |= (fabsf(values[i]) >= FLOAT16_OVERFLOW) & (fabsf(values[i]) < INFINITY);
+    }
+    if (!overflows)
+        return MW_OK;
+    return mw_fail(MW_ERROR_ARGUMENT,
+                   "a key or value is too large for a float16 cache. A model gets a wider one with "
+                   "dtype bfloat16, or with dtype float32 and precision fp32");
 }
 
 static void store_head(const mw_task *task, const mw_kernels *kernels, int64_t head, int64_t token,
@@ -56,6 +76,10 @@ static mw_status run(const mw_task *task)
     MW_TRY(mw_kernels_get(&kernels));
     for (int64_t token = 0; token < table->rows; token++)
         MW_TRY(check_slots(&slots[token], token, room));
+    if (first.dtype == MW_FLOAT16) {
+        MW_TRY(check_float16(task, layer->keys, layer->key_size));
+        MW_TRY(check_float16(task, layer->values, layer->value_size));
+    }
     for (int64_t head = task->piece.row; head < task->piece.row + task->piece.rows; head++)
         for (int64_t token = 0; token < table->rows; token++)
             store_head(task, kernels, head, token, slots[token].own);

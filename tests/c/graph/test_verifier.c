@@ -1,7 +1,7 @@
 #include <stdlib.h>
 
-#include "graph/verify.h"
 #include "support/graphs.h"
+#include "support/verify.h"
 
 static void stages_that_cannot_be_right(void **state)
 {
@@ -82,7 +82,7 @@ static void a_threshold_that_no_rank_can_reach(void **state)
     mw_image *image = NULL;
     assert_ok(mw_graph_compile(g, &image));
     ((mw_image_tensor *)mw_image_sections(image).tensors)[inbox].sends++;
-    assert_fails(mw_image_verify(image), MW_ERROR_ARGUMENT,
+    assert_fails(verify_image(image), MW_ERROR_ARGUMENT,
                  "\"await inbox\" waits for 4 signals from each rank, and gets 3");
     mw_image_destroy(image);
     mw_graph_destroy(g);
@@ -122,12 +122,12 @@ static void take_each_link(mw_image *image, int *needed)
             int32_t event = links[i];
             links[i] = links[last];
             run->links--;
-            assert_fails(mw_image_verify(image), MW_ERROR_ARGUMENT, "signals, and gets");
+            assert_fails(verify_image(image), MW_ERROR_ARGUMENT, "signals, and gets");
             ((mw_image_event *)sections.events)[event].threshold--;
             if (leads_to(&sections, r, event)) {
-                assert_ok(mw_image_verify(image));
+                assert_ok(verify_image(image));
             } else {
-                assert_fails(mw_image_verify(image), MW_ERROR_ARGUMENT, "stage \"");
+                assert_fails(verify_image(image), MW_ERROR_ARGUMENT, "stage \"");
                 ++*needed;
             }
             ((mw_image_event *)sections.events)[event].threshold++;
@@ -135,7 +135,7 @@ static void take_each_link(mw_image *image, int *needed)
             links[i] = event;
         }
     }
-    assert_ok(mw_image_verify(image));
+    assert_ok(verify_image(image));
 }
 
 static void every_dependency_of_the_moe_graphs_is_guarded(void **state)

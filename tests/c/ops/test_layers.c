@@ -2,10 +2,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "graph/verify.h"
 #include "shmem/layouts.h"
 #include "support/graphs.h"
 #include "support/random.h"
+#include "support/verify.h"
 
 enum {
     H = 24,
@@ -245,7 +245,7 @@ static void memory_that_is_still_in_use_is_not_given_away(void **state)
     mw_image_tensor *tensors = (mw_image_tensor *)mw_image_sections(image).tensors;
     assert_true(tensors[b].slot == b && tensors[c].slot == a && tensors[beside].slot == beside);
     tensors[beside].slot = b;
-    assert_fails(mw_image_verify(image), MW_ERROR_ARGUMENT, "\"beside\" while \"b\" still lies");
+    assert_fails(verify_image(image), MW_ERROR_ARGUMENT, "\"beside\" while \"b\" still lies");
     mw_image_destroy(image);
     mw_graph_destroy(g);
 }

@@ -1,9 +1,7 @@
 """Passes of an MoE layer for the tools to capture."""
 
-import contextlib
 import functools
 
-import torch
 import torch.distributed as dist
 
 from megaweave.diagnostics import dumper, profiler
@@ -11,16 +9,6 @@ from support import layers
 
 LAYER = layers.Layer()
 ODD_NAME = '=<b a="1">&,\\\x1b[2J\N{SNOWMAN}/../'
-
-
-@contextlib.contextmanager
-def workers(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def forward(layer=LAYER, **options):

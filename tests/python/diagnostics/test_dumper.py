@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from diagnostics.runs import LAYER, ODD_NAME, dump_rank, forward, workers
+from diagnostics.runs import LAYER, ODD_NAME, dump_rank, forward
 from megaweave import MegaMhc, MegaMoe
 from megaweave.diagnostics import dumper, profiler, schedule
 from megaweave.diagnostics.dumper import DumpConfig
 from support import layers, ranks
+from support.threads import using_threads
 
 
 def intermediates(layer, tensors):
@@ -53,7 +54,7 @@ def intermediates(layer, tensors):
 def test_dumped_tiles_match_float64(tmp_path, level, options, recompute):
     sizes = {"hidden": 200, "intermediate": 136, "tokens": 50, "experts": 3}
     layer = dataclasses.replace(LAYER, **sizes | options)
-    with workers(3), dumper.dump(DumpConfig(tmp_path, level)):
+    with using_threads(3), dumper.dump(DumpConfig(tmp_path, level)):
         layers.results(layer.module(recompute=recompute), layer.inputs())
     wanted = intermediates(layer, layer.inputs())
     covered = {
@@ -250,7 +251,7 @@ def test_an_operator_without_an_adapter(tmp_path, command, level):
         # It leaves NaNs wherever the next launch writes nothing.
         with profiler.profile() as capture:
             passes(torch.full((500, 16), torch.nan))
-        with workers(count), dumper.dump(DumpConfig(tmp_path / str(count), level)):
+        with using_threads(count), dumper.dump(DumpConfig(tmp_path / str(count), level)):
             passes(x)
     assert "Critical path of mhc backward" in capture.summary()
     assert "No NaN." in command("dump", "show", tmp_path / "1")

@@ -11,10 +11,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from diagnostics.runs import LAYER, ODD_NAME, forward, profile_rank, workers
+from diagnostics.runs import LAYER, ODD_NAME, forward, profile_rank
 from megaweave.diagnostics import profiler, schedule
 from package import commands
 from support import ranks
+from support.threads import using_threads
 
 
 def load(path):
@@ -48,7 +49,7 @@ def assert_viewable(trace):
 def test_each_task_waits_computes_and_signals_on_its_workers_track(tmp_path):
     layer = dataclasses.replace(LAYER, hidden=256, intermediate=192, tokens=64)
     run = forward(layer)
-    with workers(3), profiler.profile() as capture:
+    with using_threads(3), profiler.profile() as capture:
         run()
     assert capture.export_chrome_trace(tmp_path / "new" / "trace.json")
     trace = load(tmp_path / "new" / "trace.json")
@@ -174,9 +175,10 @@ def test_torchs_trace_shares_the_axis(tmp_path, command):
 
 
 YIELDING = """
-from diagnostics.runs import forward, profiler, workers
+from diagnostics.runs import forward, profiler
+from support.threads import using_threads
 run = forward()
-with workers(1):
+with using_threads(1):
     run()
     with profiler.profile() as capture:
         run()

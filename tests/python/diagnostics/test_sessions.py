@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import megaweave
-from diagnostics.runs import LAYER, forward, workers
+from diagnostics.runs import LAYER, forward
 from megaweave.diagnostics import active_session, dumper, profiler, schedule
 from support import layers
+from support.threads import using_threads
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -29,7 +30,7 @@ def test_all_modes_give_the_same_bits_on_several_workers(tmp_path):
     run = forward(dataclasses.replace(LAYER, hidden=256, intermediate=192, tokens=64))
     wanted = run()
     for tool in (profiler.profile(), dumper.dump(dumper.DumpConfig(tmp_path, "task"))):
-        with workers(3), tool:
+        with using_threads(3), tool:
             assert torch.equal(run(), wanted)
 
 

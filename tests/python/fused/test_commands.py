@@ -198,7 +198,8 @@ def test_the_server_answers_several_clients_and_outlives_those_that_leave(client
         answers = list(pool.map(ask, prompts, [False, True] * 2))
     for prompt, answer in zip(prompts, answers, strict=True):
         assert whole(answer) == whole(reply(folder, [user(prompt)], 16))
-    assert len({ask("Warp", temperature=5, seed=seed) for seed in range(3)}) == 3
+    for temperature in (1, 5):
+        assert len({ask("Warp", temperature=temperature, seed=seed) for seed in range(3)}) == 3
     # Only a launch says so.
     with pytest.raises(Exception, match="400") as refusal:
         client.completions.create(model=str(folder), prompt="")

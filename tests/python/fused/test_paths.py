@@ -129,6 +129,21 @@ def test_patched_code_and_global_hooks_run_until_they_are_gone():
         assert torch.equal(logits(model, IDS), before)
 
 
+def test_a_patched_helper_of_a_helper_runs():
+    model = fused("qwen3_moe", attn_implementation="eager")
+    before, repeat = logits(model, IDS), modeling.repeat_kv
+    with mock.patch.object(modeling, "repeat_kv", lambda *args: 2 * repeat(*args)):
+        assert not torch.allclose(model(IDS).logits, before, atol=1e-3)
+    assert "repeat_kv" in path_of(model).reason
+
+
+def test_an_adapter_that_names_itself_as_its_base_is_refused(tmp_path):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(tmp_path)}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="an adapter too"):
+        load(tmp_path)
+
+
 def test_a_setting_of_a_newer_transformers_is_not_ignored():
     model = fused("olmoe")
     model.config.softcap = 30

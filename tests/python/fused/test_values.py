@@ -9,7 +9,7 @@ from transformers import DynamicCache
 
 from hf.models import assert_close, tokens
 from megaweave import MegaMoeExperts
-from megaweave.hf import _step, fuse
+from megaweave.hf import _step, fuse, load
 from support.threads import using_threads
 
 from .subjects import CASES, FAMILIES, fused, logits, stock
@@ -109,13 +109,25 @@ def test_a_cache_passes_between_launches_and_the_models_own_code(case):
     assert cache.get_seq_length() == 44
 
 
-def test_a_nan_stays_in_its_sequence():
-    model, ids = fused("olmoe"), tokens(2, 9)
-    ids[0, 3], ids[1] = 1, ids[1].clamp(min=2)
+@pytest.mark.parametrize("place", [3, 17, 38])
+@pytest.mark.parametrize("case", ["olmoe", "gpt_oss", "deepseek_v3"])
+def test_a_nan_reaches_no_earlier_token_and_no_other_sequence(case, place):
+    model, ids = fused(case), tokens(2, 40).clamp(min=2)
+    ids[0, place] = 1
+    before = logits(model, ids)
     model.model.embed_tokens.weight[1] = torch.nan
     result = logits(model, ids)
-    assert result[0, 3:].isnan().all()
-    assert torch.equal(result[1:], logits(model, ids[1:]))
+    assert result[0, place : place + 8].isnan().all()
+    assert torch.equal(result[0, :place], before[0, :place]) and torch.equal(result[1], before[1])
+
+
+def test_a_value_beyond_a_float16_cache_is_an_error(tmp_path):
+    model = stock("mixtral", intermediate_size=32)
+    model.model.layers[0].self_attn.v_proj.weight.mul_(1e7)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="too large for a float16 cache"):
+        load(tmp_path, quantize="q8_0")(tokens(1, 5))
+    assert logits(load(tmp_path, quantize="q8_0", precision="fp32"), tokens(1, 5)).isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -136,6 +136,14 @@ def test_the_router_has_the_gates_bits():
     assert_close(g.compile(*routing)(x, mask), gate(x, mask), rtol=0, atol=0)
 
 
+def test_an_operand_with_bounds_needs_as_many_rows_as_the_others():
+    g = Graph()
+    x, edges = g.input("x", 8, dtype=torch.float32), g.input("bounds", 1, dtype=torch.int64, rows=2)
+    program = g.compile(g.rope(x, g.input("angles", 8, dtype=torch.float32, bounds=edges), 8))
+    with pytest.raises(ValueError, match="has 1 rows"):
+        program(torch.randn(50, 8), torch.tensor([0, 1]), torch.randn(1, 8))
+
+
 def test_experts_with_weights_apart_have_the_modules_bits():
     gate_up, down = torch.randn(5, 24, 16), torch.randn(5, 16, 12)
     biases = torch.randn(5, 24), torch.randn(5, 16)

@@ -308,7 +308,7 @@ def test_a_child_forked_while_another_thread_loads_can_load():
         import os, signal
         from megaweave import _loader
 
-        _loader._lock.acquire()
+        _loader._loading._lock.acquire()
         if os.fork() == 0:
             signal.alarm(60)
             os._exit(_loader.library().mw_interface_version())

@@ -89,7 +89,7 @@ def fork_twice(rank, size):
         in_a_child(lambda: list(steps))
 
     megaweave.experts.reset()
-    with _workspace._ALONE.lock:  # As if another thread were making the workspace.
+    with _workspace._ALONE._lock:  # As if another thread were making the workspace.
         in_a_child(use_and_fork)
     with busy_thread(steps):
         for _ in range(quick_or_full(1, 30)):

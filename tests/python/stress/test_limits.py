@@ -11,16 +11,16 @@ import megaweave
 from stress.modules import KINDS, Case, H
 from support import ranks
 
-WIDEST, MOST_EXPERTS = 1 << 28, 1 << 18
+WIDEST, MAX_EXPERTS = 1 << 28, 1 << 18
 
 # A module, its sizes, and the limit that one of them exceeds by one.
 PAST = [
     ("MegaMoeExperts", (WIDEST + 1, 8, 8, 2), WIDEST),
-    ("MegaMoeExperts", (8, 8, MOST_EXPERTS + 1, 2), MOST_EXPERTS),
+    ("MegaMoeExperts", (8, 8, MAX_EXPERTS + 1, 2), MAX_EXPERTS),
     ("MegaGate", (WIDEST + 1, 8, 2), WIDEST),
     ("MegaGate", (8, WIDEST + 1, 2), WIDEST),
     ("MegaMoe", (WIDEST, WIDEST + 1, 8, 2), WIDEST),
-    ("MegaMoe", (4096, 8, MOST_EXPERTS + 1, 2), MOST_EXPERTS),
+    ("MegaMoe", (4096, 8, MAX_EXPERTS + 1, 2), MAX_EXPERTS),
     ("MegaMhc", (WIDEST + 1,), WIDEST),
     ("MegaMhc", (WIDEST, 9), 8),
 ]
