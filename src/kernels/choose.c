@@ -84,7 +84,7 @@ static void offer_native(void)
     offer(AVX512_VNNI, &mw_kernels_avx512, &mw_packed_avx512_vnni);
     if (later & HAS_AVX512_BF16) {
         offer(AVX512_BF16, &mw_kernels_avx512, &mw_packed_avx512_vnni);
-        sets[AVX512_BF16].bfloat16 = &mw_microkernel_avx512_bf16;
+        sets[AVX512_BF16].bfloat16 = mw_microkernels_avx512_bf16;
     }
 }
 #elif defined(__aarch64__)
@@ -133,9 +133,8 @@ mw_status mw_kernels_find(const char *name, const mw_kernels **kernels)
 const mw_microkernel *mw_microkernel_find(const mw_kernels *kernels, mw_dtype weights, mw_form form,
                                           mw_precision precision)
 {
-    if (precision == MW_PRECISION_BFLOAT16 && weights == MW_BFLOAT16 && form == MW_FORM_DOT &&
-        kernels->bfloat16)
-        return kernels->bfloat16;
+    if (precision == MW_PRECISION_BFLOAT16 && weights == MW_BFLOAT16 && kernels->bfloat16)
+        return &kernels->bfloat16[form];
     const mw_microkernel *at =
         weights <= MW_FLOAT16 ? kernels->microkernels : kernels->packed->microkernels;
     for (; at->multiply; at++)

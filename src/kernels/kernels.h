@@ -186,7 +186,7 @@ typedef struct mw_kernels {
     /* The registry. An entry without `multiply` ends it. */
     const mw_microkernel *microkernels;
     const mw_packed_kernels *packed;
-    const mw_microkernel *bfloat16; /* For MW_PRECISION_BFLOAT16, or null. */
+    const mw_microkernel *bfloat16; /* For MW_PRECISION_BFLOAT16, by form, or null. */
 
     /* Room for any `pack` of up to so many rows. A multiple of 64. */
     size_t (*packed_bytes)(int64_t rows, int64_t k_size);

@@ -18,7 +18,7 @@ extern const mw_packed_kernels mw_packed_avx512_vnni;
 extern const mw_packed_kernels mw_packed_neon;
 extern const mw_packed_kernels mw_packed_neon_dotprod;
 extern const mw_packed_kernels mw_packed_neon_i8mm;
-extern const mw_microkernel mw_microkernel_avx512_bf16;
+extern const mw_microkernel mw_microkernels_avx512_bf16[];
 
 /* The names of all sets, best first, and then null. */
 extern const char *const mw_set_names[];

@@ -36,9 +36,14 @@ def _build(outputs: int, inputs: int, transposed: bool, precision: str) -> tuple
 
 def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None, precision: str | None) -> Tensor:
     """x [T, K] @ matrix [K, N] + bias, in the dtype of x and without autograd."""
-    transposed = isinstance(matrix, PackedTensor) and not matrix._is_transposed
+    if isinstance(matrix, PackedTensor):
+        transposed, precision = not matrix._is_transposed, choose_precision(precision, True)
+    else:
+        transposed = matrix.stride(0) != 1
+        # The CPU's bfloat16 dot products then have nothing to round.
+        is_exact = precision is None and x.dtype == matrix.dtype == torch.bfloat16
+        precision = "bf16" if is_exact else choose_precision(precision, False)
     weight = matrix if transposed else matrix.T
-    precision = choose_precision(precision, isinstance(matrix, PackedTensor))
     program, spec = _build(*weight.shape, transposed, precision)
     x = x.resolve_neg().contiguous()
     y = torch.empty(len(x), matrix.shape[1], dtype=x.dtype, device="cpu")

@@ -21,11 +21,22 @@ mw_status mw_gemm_find(const mw_kernels *kernels, const mw_weight *weight, bool 
                    kernels->name, mw_dtype_name(weight->dtype));
 }
 
+/* A transposed product's rows are gradients, which are never rounded. And few rows would read an
+ * in-out weight more slowly through the dot products. */
+static mw_precision precision_of(const mw_gemm_tile *tile, const mw_weight *weight)
+{
+    const bool may_round =
+        tile->transposed ? tile->in.dtype == MW_BFLOAT16 : weight->layout == MW_LAYOUT_OUT_IN;
+    return tile->precision != MW_PRECISION_BFLOAT16 || may_round ? tile->precision
+                                                                 : MW_PRECISION_INT8;
+}
+
 mw_status mw_gemm_multiply(mw_gemm_tile *tile, const mw_weight *weight, const mw_weight *bias,
                            mw_gemm_output out)
 {
     const mw_microkernel *kernel = NULL;
-    MW_TRY(mw_gemm_find(tile->kernels, weight, tile->transposed, tile->precision, &kernel));
+    MW_TRY(
+        mw_gemm_find(tile->kernels, weight, tile->transposed, precision_of(tile, weight), &kernel));
     mw_product product = {.rows = tile->rows,
                           .k_size = tile->k_size,
                           .columns = out.columns,

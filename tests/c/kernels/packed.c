@@ -121,7 +121,9 @@ static void check_cuts(const mw_kernels *kernels, const mw_microkernel *kernel,
         part.rows = cut ? draw(1, whole->rows - row) : 1;
         part.columns = draw(1, whole->columns - part.first_column);
         if (whole->weights)
-            part.weights = at(whole->weights, MW_BFLOAT16, part.first_column * part.weight_stride);
+            part.weights =
+                at(whole->weights, MW_BFLOAT16,
+                   part.first_column * (kernel->form == MW_FORM_DOT ? part.weight_stride : 1));
         run(kernels, kernel, &part, &part_in);
         for (int64_t r = 0; r < part.rows; r++)
             CHECK(memcmp(
@@ -194,12 +196,13 @@ void packed_products_match_float64_and_keep_their_bits(const mw_kernels *kernels
         release_guarded();
     }
     for (int round = 0; round < 20 && kernels->bfloat16; round++) {
-        matrix m = {
-            .weight.dtype = MW_BFLOAT16, .outputs = draw_size(70), .inputs = draw_size(600)};
+        matrix m = {.weight.dtype = MW_BFLOAT16,
+                    .outputs = draw_size(round % 2 ? 600 : 70),
+                    .inputs = draw_size(round % 2 ? 70 : 600)};
         const void *data = draw_matrix(m.outputs, m.inputs, m.inputs, MW_BFLOAT16);
         m.values = guarded_room((size_t)mw_round_up(m.outputs * m.inputs * 4, MW_CACHE_LINE));
         kernels->convert(data, MW_BFLOAT16, m.outputs * m.inputs, m.values, MW_FLOAT32);
-        check_product(kernels, kernels->bfloat16, &m,
+        check_product(kernels, &kernels->bfloat16[round % 2], &m,
                       (mw_product){.weights = data, .weight_stride = m.inputs});
         release_guarded();
     }

@@ -185,6 +185,20 @@ def test_a_linear_layer_has_a_second_derivative_and_follows_autocast():
         assert ours(x).dtype == torch.bfloat16
 
 
+@torch.enable_grad()
+def test_a_bfloat16_linear_layer_rounds_only_its_results_in_any_batch():
+    head = fused("olmoe", dtype=torch.bfloat16, vocab_size=601).lm_head
+    x, dy = torch.randn(40, 32).bfloat16().requires_grad_(), torch.randn(40, 601).bfloat16()
+    y, few = head(x), head(x[:2])
+    (dx,), (few_dx,) = torch.autograd.grad(y, x, dy), torch.autograd.grad(few, x, dy[:2])
+    assert torch.equal(few, y[:2]) and torch.equal(few_dx[:2], dx[:2])
+    for found, wanted in (
+        (y, x.double() @ head.weight.double().T),
+        (dx, dy.double() @ head.weight.double()),
+    ):
+        torch.testing.assert_close(found.double(), wanted, rtol=2**-8, atol=1e-5)
+
+
 def test_copies_pickles_and_saved_models_stand_alone(tmp_path):
     model = fused("gpt_oss")
     wanted, file = logits(model, IDS), io.BytesIO()

@@ -136,6 +136,15 @@ def test_the_router_has_the_gates_bits():
     assert_close(g.compile(*routing)(x, mask), gate(x, mask), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("in_out", [False, True])
+def test_a_transposed_product_never_rounds_its_gradients(in_out):
+    weight, dy = torch.randn(50, 70).bfloat16(), torch.randn(9, 50)
+    weight = weight.T.contiguous().T if in_out else weight
+    g = Graph()
+    program = g.compile(g.linear(g.input("dy", 50), weight, transposed=True, precision="bf16"))
+    close(program(dy), dy.double() @ weight.double())
+
+
 def test_an_operand_with_bounds_needs_as_many_rows_as_the_others():
     g = Graph()
     x, edges = g.input("x", 8, dtype=torch.float32), g.input("bounds", 1, dtype=torch.int64, rows=2)
