@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/megaweave/version.h)
 file(STRINGS include/megaweave/version.h version REGEX "define MW_VERSION ")
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(megaweave VERSION ${version} LANGUAGES C)

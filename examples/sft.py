@@ -1,6 +1,6 @@
 """Trains a LoRA adapter with TRL's SFTTrainer, on one process or under torchrun.
 
-    python examples/sft.py MODEL chats.jsonl OUTPUT
+    python examples/sft.py MODEL chats.jsonl OUTPUT [STEPS]
 
 It evaluates and saves as it goes, and resumes from the last checkpoint in OUTPUT. It needs `trl`.
 """
@@ -54,4 +54,6 @@ def main(name: str, chats: str, output: str, steps: str = "20") -> None:
 
 
 if __name__ == "__main__":
+    if len(sys.argv) not in (4, 5):
+        sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -5,10 +5,10 @@
 
 #include "megaweave/status.h"
 
-#define MW_VERSION "0.1.0"
+#define MW_VERSION "0.2.0"
 
 /* Rises with each release that adds to the C interface. */
-#define MW_INTERFACE_VERSION 1
+#define MW_INTERFACE_VERSION 2
 
 #ifdef __cplusplus
 extern "C" {

@@ -11,7 +11,7 @@ from megaweave._errors import NativeComponentUnavailableError as Unavailable
 
 FORMAT = 1
 # The MW_INTERFACE_VERSION that this package's bindings are written for.
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 REINSTALL = "Reinstall megaweave on this machine; in a checkout, run `make native`."
 
 _T = TypeVar("_T")

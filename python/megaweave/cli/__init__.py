@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from megaweave import _loader
 from megaweave._errors import Error
 from megaweave.cli import chat, codegen, dump, finetune, generate, info, plan, serve, trace
 from megaweave.diagnostics._text import plain
@@ -21,11 +22,18 @@ _COMMANDS |= {"info": info, "plan": plan, "trace": trace, "dump": dump, "codegen
 _EXTRAS = {"generate": "hf", "chat": "hf", "serve": "serve", "finetune": "hf"}
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print("megaweave", _loader.native().manifest.version)
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 1 for a failed job or check, or 3 for an undecided one. Wrong usage gives 2."""
     parser = argparse.ArgumentParser(
         prog="megaweave", description="Run models, and inspect what runs.", allow_abbrev=False
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():
         about = module.__doc__
@@ -44,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as error:
         if arguments.command not in _EXTRAS:
             raise
-        problem = f"{error}. It needs: pip install 'megaweave[{_EXTRAS[arguments.command]}]'"
+        cause = str(error).partition(" Install with")[0].rstrip(".")
+        problem = f"{cause}. It needs: pip install 'megaweave[{_EXTRAS[arguments.command]}]'"
     except KeyboardInterrupt:
         return 130
     except MemoryError:

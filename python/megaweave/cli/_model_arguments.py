@@ -15,7 +15,10 @@ def add_model_arguments(
     parser: argparse.ArgumentParser, dtype: str | None = "auto", in_words: str = "auto"
 ) -> None:
     add = parser.add_argument
-    add("model", help="a name on the Hub, a folder, a GGUF file, or NAME:FILE.gguf on the Hub")
+    add(
+        "model",
+        help="a name on the Hub, a folder, an adapter's, a GGUF file, or NAME:FILE.gguf on the Hub",
+    )
     add(
         "--dtype",
         choices=["auto", "float32", "bfloat16"],

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--learning-rate", type=float, help="AdamW's (default: 1e-5, or 2e-4 with --lora)")
     add("--held-out", type=float, metavar="SHARE", help="of the data, to evaluate (default: 0.05)")
     add("--recompute", action="store_true", help="gradient checkpointing: less memory, more time")
+    add("--keep-checkpoints", action="store_true", help="all of them (default: only the newest)")
     for flag, kind, default, meaning in (
         ("--steps", positive, 100, "in all, with those of the run that is resumed"),
         ("--save-every", positive, 50, "steps between checkpoints"),

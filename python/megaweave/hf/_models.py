@@ -1,9 +1,11 @@
 """Loads a model or its tokenizer from any kind of source, ready to run."""
 
+import contextlib
 import errno
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from ._load import load_checkpoint
 from ._slices import UnsliceableError, placement_for, slices_of
 
 Source = str | os.PathLike[str]
+
+_TOKENIZER_FILES = ("*token*", "vocab*", "*.model", "tekken.json")
 
 
 def _locate(source: Source, options: dict[str, Any]) -> tuple[Source, bool]:
@@ -29,10 +33,25 @@ def _locate(source: Source, options: dict[str, Any]) -> tuple[Source, bool]:
         raise ValueError(
             f"{source} has GGUF files and no config.json. Name one, such as {files[0]}"
         )
+    if Path(source, "latest").is_dir() and not Path(source, "config.json").exists():
+        raise ValueError(f"{source} holds checkpoints. The newest is {Path(source, 'latest')}")
     if not os.path.exists(source) and os.fspath(source).startswith(("/", "./", "../", "~")):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(source))
     looks_so = os.fspath(source).lower().endswith(".gguf") and not os.path.isdir(source)
     return source, "gguf_file" in options or looks_so or os.path.isfile(source)
+
+
+@contextlib.contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    """A mistyped path is taken for a name on the Hub, whose errors speak only of the network."""
+    try:
+        yield
+    except OSError as error:
+        if type(error) is not OSError or os.path.exists(source):
+            raise
+        raise OSError(
+            f"{source} is no file or folder here, and as a name on the Hub: {error}"
+        ) from error
 
 
 def _base_of_adapter(source: Source) -> str | None:
@@ -105,7 +124,8 @@ def load(
 
             result = load_model(name_or_path, experts, slices, quantize, precision, options)
         else:
-            result = _load_whole(name_or_path, (experts, slices, quantize, precision), options)
+            with _naming(name_or_path):
+                result = _load_whole(name_or_path, (experts, slices, quantize, precision), options)
     model = fuse(result[0] if isinstance(result, tuple) else result)
     if any(map(slices_of, model.modules())) and (reason := path_of(model).reason):
         raise UnsliceableError(reason)
@@ -121,7 +141,11 @@ def load_tokenizer(name_or_path: Source, **options: Any) -> Any:
         from ._gguf.tokenizer import load_tokenizer
 
         return load_tokenizer(name_or_path, options)
-    return AutoTokenizer.from_pretrained(name_or_path, **options)
+    folder = Path(name_or_path, options.get("subfolder") or "")
+    if folder.is_dir() and not any(any(folder.glob(each)) for each in _TOKENIZER_FILES):
+        raise ValueError(f"{folder} has no tokenizer. Save one there with its save_pretrained")
+    with _naming(name_or_path):
+        return AutoTokenizer.from_pretrained(name_or_path, **options)
 
 
 def load_configs(name_or_path: Source) -> tuple[Any, GenerationConfig]:
@@ -134,7 +158,8 @@ def load_configs(name_or_path: Source) -> tuple[Any, GenerationConfig]:
 
         file = File(name_or_path, options)
         return read_config(file.metadata, file.tensors()), read_generation_config(file.metadata)
-    config = AutoConfig.from_pretrained(name_or_path, **options)
+    with _naming(name_or_path):
+        config = AutoConfig.from_pretrained(name_or_path, **options)
     try:
         return config, GenerationConfig.from_pretrained(name_or_path, **options)
     except OSError:

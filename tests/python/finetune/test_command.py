@@ -6,11 +6,13 @@ import os
 import re
 import runpy
 import shutil
+import signal
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -110,6 +112,37 @@ def test_finetune_learns_and_resumes_exactly(model, text, tmp_path, size, option
         for folder in (model, tmp_path / "resumed/latest")
     )
     assert after < (0.9 if "--lora" in options else 0.6) * before
+
+
+def signalled_in_step_2(number, arguments):
+    """Only the last rank gets the signal."""
+    draw = data.draw
+
+    def signalling(sequences, first, count, seed):
+        if first == count and (not dist.is_initialized() or dist.get_rank() == 1):
+            signal.raise_signal(number)
+        return draw(sequences, first, count, seed)
+
+    try:
+        with mock.patch.object(data, "draw", signalling):
+            return cli.main(arguments)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(("size", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
+def test_a_stopped_run_saves_its_last_step(model, text, tmp_path, size, number):
+    def arguments(output):
+        return model, text, tmp_path / output, "--steps", 4, "--lora", 4, "--keep-checkpoints"
+
+    stop = signalled_in_step_2, number, arguments_of(*arguments("stopped"))
+    assert ranks.run(size, ranks.as_under_torchrun, *stop) == [130] * size
+    for output in ("stopped", "straight"):
+        finetune(*arguments(output), size=size)
+    assert sorted(os.listdir(tmp_path / "stopped")) == ["latest", "step-2", "step-4"]
+    for name, value in weights(tmp_path / "straight").items():
+        assert torch.equal(weights(tmp_path / "stopped")[name], value), name
 
 
 def test_finetune_on_two_ranks_is_one_rank_with_twice_the_batch(tmp_path):

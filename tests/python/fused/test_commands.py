@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -69,6 +70,20 @@ def test_generate_prints_stock_text_and_its_speed(folder, capsys):
 def test_generate_says_what_is_the_matter(family, prompt, status, message, tmp_path, capsys):
     assert command("generate", save_model(tmp_path, family), prompt) == status
     assert message in capsys.readouterr().err
+
+
+def test_generate_names_what_a_path_lacks(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    Path("run/latest").mkdir(parents=True)
+    shutil.copytree(folder, "weights", ignore=shutil.ignore_patterns("token*"))
+    for path, message in (
+        ("run", "The newest is run/latest"),
+        ("weights", "weights has no tokenizer"),
+        ("run/last", "run/last is no file or folder here"),
+    ):
+        assert cli.main(["generate", path, "Warp"]) == 1
+        assert message in capsys.readouterr().err
 
 
 def test_a_chat_remembers_its_turns_and_computes_only_what_is_new(folder, monkeypatch, capsys):

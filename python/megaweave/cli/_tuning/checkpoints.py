@@ -31,7 +31,8 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 class Checkpoints:
-    def __init__(self, output: Path, rank: int) -> None:
+    def __init__(self, output: Path, rank: int, keeps_all: bool) -> None:
+        self.keeps_all = keeps_all
         self.output, self.latest, self.rank = output, output / "latest", rank
         self.optimizer_file = f"optimizer-{rank}.pt"
         output.mkdir(parents=True, exist_ok=True)
@@ -106,5 +107,6 @@ class Checkpoints:
             link.symlink_to(folder.name)
             link.replace(self.latest)
             self.newest = self.latest
-            if previous.parent == self.output.resolve() and previous.name.startswith("step-"):
+            is_ours = previous.parent == self.output.resolve() and previous.name.startswith("step-")
+            if is_ours and not self.keeps_all:
                 shutil.rmtree(previous)

@@ -157,7 +157,7 @@ def finetune(options: argparse.Namespace, group: _job.Group) -> None:
 
     text, checkpoints = (
         data.read_text(options.data, options.encoding),
-        Checkpoints(options.output, rank),
+        Checkpoints(options.output, rank, options.keep_checkpoints),
     )
     before = checkpoints.read_state()
     settings, done = _settle(options, text, ranks, before), before.get("step", 0)
@@ -203,7 +203,10 @@ def finetune(options: argparse.Namespace, group: _job.Group) -> None:
 
     evaluate(done)
     size = options.batch_size
-    with tqdm(initial=done, total=options.steps, unit="step", disable=rank > 0) as bar:
+    with (
+        tqdm(initial=done, total=options.steps, unit="step", disable=rank > 0) as bar,
+        _job.deferring_stops() as stops,
+    ):
         for step in range(done + 1, options.steps + 1):
             rows = data.draw(sequences, (step - 1) * ranks * size, ranks * size, options.seed)
             batch = data.batch_of(rows[rank * size :][:size])
@@ -222,7 +225,15 @@ def finetune(options: argparse.Namespace, group: _job.Group) -> None:
             loss = _summed(loss, group) / ranks
             bar.set_postfix(loss=f"{loss:.4f}", norm=f"{norm:.2f}", refresh=False)
             bar.update()
-            if step % options.save_every == 0 or step == options.steps:
+            is_stopped = step < options.steps and _summed(torch.tensor(len(stops)), group)
+            is_due = step % options.save_every == 0 or step == options.steps
+            if is_due or is_stopped:
                 checkpoints.save(settings | {"step": step}, model, tokenizer, optimizer)
+            if is_stopped:
+                say(f"stopped after step {step}; saved {checkpoints.latest}")
+                if group:
+                    dist.barrier(group)
+                raise KeyboardInterrupt
+            if is_due:
                 evaluate(step)
     say(f"step {options.steps}: loss {loss:.4f}; saved {checkpoints.latest}")
