@@ -17,6 +17,8 @@
 /* Terms in 64 bytes. */
 #define LINE ((int64_t)32)
 
+#define STREAM_ROWS 4
+
 _Static_assert(CHUNK * 2 <= MW_INT8_PADDING * sizeof(float), "packed_bytes has room for a chunk");
 
 typedef struct pass {
@@ -39,28 +41,63 @@ static void pack(const mw_product *product, const mw_rows *in, void *packed)
     }
 }
 
-/* One vector of columns from `column` on, and terms from `k` on. */
-static void fill(const mw_product *product, int64_t column, int64_t k, int v, pass *p)
+/* A line of terms from `k` on, in one vector of columns from `column` on. */
+INLINE lanes line_at(const mw_product *product, int64_t column, int64_t k, pass *p)
 {
     const int64_t stride = 2 * product->weight_stride;
+    const char *data = element_at(product->weights, MW_BFLOAT16, k);
+    if (product->k_size - k >= LINE && column + LANES <= product->columns)
+        return lanes_at(data + column * stride, stride);
+    memset(p->tails, 0, sizeof p->tails);
+    for (int64_t lane = 0; lane < mw_min(LANES, product->columns - column); lane++)
+        memcpy(p->tails[lane], data + (column + lane) * stride,
+               (size_t)mw_min(LINE, product->k_size - k) * 2);
+    return lanes_at(p->tails, 2 * LINE);
+}
+
+static void fill(const mw_product *product, int64_t column, int64_t k, int v, pass *p)
+{
     for (int64_t line = 0; line < p->lines; line++, k += LINE) {
-        const char *data = element_at(product->weights, MW_BFLOAT16, k);
-        const bool is_whole = product->k_size - k >= LINE && column + LANES <= product->columns;
-        for (int64_t lane = 0; lane < LANES && !is_whole; lane++) {
-            memset(p->tails[lane], 0, 2 * LINE);
-            if (column + lane < product->columns)
-                memcpy(p->tails[lane], data + (column + lane) * stride,
-                       (size_t)mw_min(LINE, product->k_size - k) * 2);
-        }
-        const lanes from =
-            is_whole ? lanes_at(data + column * stride, stride) : lanes_at(p->tails, 2 * LINE);
         vbits words[16];
         fetch_step(&p->ahead);
-        load_16_words(from, 0, words);
+        load_16_words(line_at(product, column, k, p), 0, words);
         UNROLLED
         for (int i = 0; i < 16; i++)
             p->words[16 * line + i][v] = words[i];
     }
+}
+
+INLINE void add_word(vec *sum, vbits words, const uint32_t *in)
+{
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(*sum) : "v"(words), "v"(splat_word(in)));
+}
+
+/* So few rows keep pace with memory, and multiply the words as they come. */
+INLINE void stream(const int rows, const mw_product *product, const uint32_t *in, int64_t column,
+                   int64_t k, pass *p)
+{
+    fetcher ahead = p->ahead;
+    vec sums[STREAM_ROWS][2] = {0};
+    for (int64_t line = 0; line < p->lines; line++, k += LINE, in += 16) {
+        UNROLLED
+        for (int v = 0; v < 2; v++) {
+            vbits words[16];
+            UNROLLED
+            for (int i = 0; i < LANES / PACKED_STREAMS; i++, ahead.at += MW_CACHE_LINE)
+                fetch_line(&ahead, 0, false);
+            load_16_words(line_at(product, column + v * LANES, k, p), 0, words);
+            UNROLLED
+            for (int i = 0; i < 16; i++) {
+                UNROLLED
+                for (int r = 0; r < STREAM_ROWS; r++)
+                    if (r < rows)
+                        add_word(&sums[r][v], words[i], in + r * CHUNK / 2 + i);
+            }
+        }
+    }
+    p->ahead.at = ahead.at;
+    for (int r = 0; r < rows; r++)
+        p->sums[r] = (pair){{sums[r][0], sums[r][1]}};
 }
 
 INLINE void tile(const int rows, const uint32_t *in, pass *p)
@@ -104,6 +141,19 @@ UP_TO(STRIP_ROWS, DEFINE_TILE)
 
 static void (*const tiles[])(const uint32_t *, pass *) = {UP_TO(STRIP_ROWS, LIST_TILE)};
 
+#define DEFINE_STREAM(rows)                                                                        \
+    static void stream_##rows(const mw_product *product, const uint32_t *in, int64_t column,       \
+                              int64_t k, pass *p)                                                  \
+    {                                                                                              \
+        stream(rows, product, in, column, k, p);                                                   \
+    }
+#define LIST_STREAM(rows) stream_##rows,
+
+UP_TO(STREAM_ROWS, DEFINE_STREAM)
+
+static void (*const streams[])(const mw_product *, const uint32_t *, int64_t, int64_t,
+                               pass *) = {UP_TO(STREAM_ROWS, LIST_STREAM)};
+
 /* All rows, with the words of `p`. */
 static void add_chunk(const mw_product *product, const void *packed, int64_t column, int64_t k,
                       pass *p)
@@ -134,6 +184,12 @@ static void multiply_dot(const mw_product *product, const void *packed, void *sc
         p->ahead = fetch_after(product->weights, stride, column, PAIR);
         for (int64_t k = 0; k < product->k_size; k += CHUNK) {
             p->lines = lines_from(product, k);
+            if (product->rows <= STREAM_ROWS) {
+                const uint32_t *in = (const uint32_t *)packed + k * product->rows / 2;
+                streams[product->rows - 1](product, in, column, k, p);
+                add_sums(product, p->sums, 0, product->rows, column, product->columns, k == 0);
+                continue;
+            }
             fetch_spread(&p->ahead, early, 2);
             fill(product, column, k, 0, p);
             fill(product, column + LANES, k, 1, p);

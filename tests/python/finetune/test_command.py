@@ -117,6 +117,8 @@ def test_finetune_learns_and_resumes_exactly(model, text, tmp_path, size, option
 def signalled_in_step_2(number, arguments):
     """Only the last rank gets the signal."""
     draw = data.draw
+    # A job in a shell's background begins by ignoring it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def signalling(sequences, first, count, seed):
         if first == count and (not dist.is_initialized() or dist.get_rank() == 1):
