@@ -12,6 +12,9 @@ enum {
     /* Wide layers get fewer rows, down to MIN_ROWS, so that packed rows stay below this. */
     MAX_PACKED_BYTES = 4 << 20,
     MIN_ROWS = 24,
+    /* A sum over a vocabulary outgrows the cache with any rows, and gets more of them. */
+    LONG_SUM = 1 << 15,
+    LONG_PACKED_BYTES = 16 << 20,
     /* The most columns in a tile whose sums pass through scratch. */
     MAX_COLUMNS = 1024,
     /* Tiles for each worker: of the work that is left in a grouped stage, and of all in a dense
@@ -108,7 +111,8 @@ static int64_t piece_size(int64_t length, int64_t pieces, int64_t grain, int64_t
 
 void mw_limit_tiles(mw_product_shape *shape, bool needs_scratch)
 {
-    int64_t rows = mw_min(MAX_PACKED_BYTES / (shape->k_size * (int64_t)sizeof(float)),
+    int64_t bytes = shape->k_size < LONG_SUM ? MAX_PACKED_BYTES : LONG_PACKED_BYTES;
+    int64_t rows = mw_min(bytes / (shape->k_size * (int64_t)sizeof(float)),
                           shape->columns * shape->halves / 2);
     int64_t columns = needs_scratch ? mw_min(shape->columns, MAX_COLUMNS) : shape->columns;
     shape->max_rows = mw_min(MAX_ROWS, mw_max(MIN_ROWS, rows));
