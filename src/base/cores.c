@@ -7,8 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "megaweave/launch.h"
-
 #define CPU_FOLDER "/sys/devices/system/cpu/cpu%d"
 
 static int node_of(int number)
@@ -118,20 +116,7 @@ share mw_cores_share(const cpu *cpus, int count, int rank, int ranks)
     return all;
 }
 
-int mw_numa_nodes(void)
+int mw_cores_nodes(const cpu *cpus, int count)
 {
-    cpu cpus[MW_MAX_CPUS];
-    return count_units(cpus, (share){0, mw_cores_list(cpus)}, NODE);
-}
-
-int mw_cpus_of_rank(int rank, int ranks, int *numbers, int capacity)
-{
-    cpu cpus[MW_MAX_CPUS];
-    int count = mw_cores_list(cpus);
-    if (rank < 0 || rank >= ranks || !count)
-        return 0;
-    share own = mw_cores_share(cpus, count, rank, ranks);
-    for (int i = 0; numbers && i < own.count && i < capacity; i++)
-        numbers[i] = cpus[own.first + i].number;
-    return own.count;
+    return count_units(cpus, (share){0, count}, NODE);
 }

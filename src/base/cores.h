@@ -18,6 +18,8 @@ typedef struct share {
 /* Lists the processors that this process may use, by node and then core. Returns their number. */
 int mw_cores_list(cpu cpus[MW_MAX_CPUS]);
 
+int mw_cores_nodes(const cpu *cpus, int count);
+
 /* The part of such a list that is `rank`'s. A rank gets whole nodes or lies within one, and gets
  * whole cores where there are enough. Ranks share a processor only if their node has too few. */
 share mw_cores_share(const cpu *cpus, int count, int rank, int ranks);

@@ -138,7 +138,8 @@ static void shut_down(mw_remote *remote)
         pthread_join(remote->thread, NULL);
     }
     pthread_mutex_lock(&remote->lock);
-    mw_streams_close(&remote->streams);
+    /* Only a group that has formed has the sockets. */
+    mw_streams_close(&remote->streams, remote->sockets != NULL);
     pthread_mutex_unlock(&remote->lock);
     for (int rank = 0; remote->sockets && rank < remote->group->ranks; rank++)
         mw_descriptor_close(&remote->sockets[rank]);

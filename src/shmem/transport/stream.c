@@ -65,7 +65,7 @@ mw_status mw_streams_open(mw_streams *streams, const char *interface)
     return mw_link_open(&setup, &streams->link);
 }
 
-void mw_streams_close(mw_streams *streams)
+void mw_streams_close(mw_streams *streams, bool all_have_greeted)
 {
     for (int rank = 0; streams->to && rank < streams->ranks; rank++)
         for (batch *b = streams->to[rank].first; b; b = b->next)
@@ -73,7 +73,7 @@ void mw_streams_close(mw_streams *streams)
                 mw_link_abandon(b->send);
     mw_link *link = streams->link;
     streams->link = NULL;
-    mw_link_close(link);
+    mw_link_close(link, all_have_greeted);
     for (int rank = 0; streams->to && rank < streams->ranks; rank++) {
         mw_stream *s = &streams->to[rank];
         free_batches(s->first);

@@ -57,7 +57,7 @@ typedef struct mw_streams {
 
 /* The streams must be closed after a failure too. Closing leaves `to` for the caller to free. */
 mw_status mw_streams_open(mw_streams *streams, const char *interface);
-void mw_streams_close(mw_streams *streams);
+void mw_streams_close(mw_streams *streams, bool all_have_greeted);
 
 /* Queues a record. If it is `divisible`, its `bytes` are cut to what fits one batch. */
 mw_status mw_stream_append(mw_streams *streams, int rank, mw_record *record, const void *data,

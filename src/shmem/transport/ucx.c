@@ -228,7 +228,7 @@ static void close_endpoint(const endpoint *e)
         ucx.ucp_request_free(request);
 }
 
-void mw_link_close(mw_link *link)
+void mw_link_close(mw_link *link, bool all_have_greeted)
 {
     if (!link)
         return;
@@ -238,7 +238,9 @@ void mw_link_close(mw_link *link)
         close_endpoint(&link->peers[rank].out);
         close_endpoint(&link->peers[rank].in);
     }
-    while (link->worker && mw_link_progress(link))
+    /* UCX would answer a late wireup request from an endpoint of its own, and 1.13 aborts if the
+     * worker ends with that answer queued. */
+    while (all_have_greeted && link->worker && mw_link_progress(link))
         continue;
     if (link->address)
         ucx.ucp_worker_release_address(link->worker, link->address);

@@ -33,8 +33,8 @@ mw_status mw_ucx_describe(char *text, size_t capacity);
 /* `link` must be closed after a failure too. */
 mw_status mw_link_open(const mw_link_setup *setup, mw_link **link);
 
-/* Abandons the sends under way. Takes null. */
-void mw_link_close(mw_link *link);
+/* Abandons the sends under way. Takes null. A peer has greeted once a message of its has come. */
+void mw_link_close(mw_link *link, bool all_have_greeted);
 
 const void *mw_link_address(const mw_link *link, size_t *bytes);
 mw_status mw_link_connect(mw_link *link, int rank, const void *address);

@@ -160,7 +160,7 @@ RANKS_TEST(batches_are_put_in_order_and_strangers_ignored, .ranks = 1, .no_group
     feed(&streams, (mw_batch_header){7, 0, 1}, 0, 0);
     assert_int_equal(j.count, 6);
     assert_memory_equal(j.values, ((int64_t[]){0, 1, 2, -1, -1, -1}), 6 * sizeof(int64_t));
-    mw_streams_close(&streams);
+    mw_streams_close(&streams, false);
     free(streams.to);
 }
 

@@ -121,16 +121,12 @@ def signalled_in_step_2(number, arguments):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def signalling(sequences, first, count, seed):
-        if first == count and (not dist.is_initialized() or dist.get_rank() == 1):
+        if first == count and dist.get_rank() == dist.get_world_size() - 1:
             signal.raise_signal(number)
         return draw(sequences, first, count, seed)
 
-    try:
-        with mock.patch.object(data, "draw", signalling):
-            return cli.main(arguments)
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    with mock.patch.object(data, "draw", signalling):
+        return cli.main(arguments)
 
 
 @pytest.mark.parametrize(("size", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
