@@ -85,7 +85,7 @@ def test_a_rank_that_dies_or_stops_in_a_launch_is_named(placement, what, tmp_pat
                 time.sleep(0.01)
             time.sleep(random.Random(trial).uniform(0, 0.1))
             os.kill(fresh.pids[victim := (trial + 1) % 3], what)
-            outcomes = fresh.collect(30)
+            outcomes = fresh.collect(30, without=victim)
         for outcome in outcomes[:victim] + outcomes[victim + 1 :]:
             assert isinstance(outcome, megaweave.Error) and f"rank {victim}" in str(outcome), (
                 outcome

@@ -126,10 +126,10 @@ class Ranks:
         for pipe in self._pipes:
             pipe.send(job)
 
-    def collect(self, timeout=DEADLINE):
+    def collect(self, timeout=DEADLINE, without=None):
         """Each rank's result or exception: a Died if it ended, a TimeoutError if it is late."""
         outcomes = [TimeoutError(f"rank {rank} did not finish") for rank in range(len(self.pids))]
-        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
+        waiting = {pipe: rank for rank, pipe in enumerate(self._pipes) if rank != without}
         deadline = time.monotonic() + timeout
         while waiting and (left := deadline - time.monotonic()) > 0:
             for pipe in multiprocessing.connection.wait(list(waiting), left):
