@@ -15,7 +15,7 @@
 #include <stdint.h>
 
 /* How often a waiter wakes to look at deadlines, peers and the cancel hook. Raising it delays
- * Ctrl-C and a dead rank. */
+ * Ctrl-C, and the notice of a dead rank. */
 #define MW_TICK_MS 50
 #define MW_TICK_NS (MW_TICK_MS * 1000000L)
 

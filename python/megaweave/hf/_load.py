@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch.distributed as dist
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel, core_model_loading, modeling_utils
+from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 from transformers import core_model_loading as loading
 from transformers.integrations.accelerate import accelerate_dispatch
 from transformers.utils.import_utils import is_env_variable_true
@@ -119,7 +119,7 @@ def _taking_over(scheme: dict[str, Any], is_copied: bool, options: Any) -> Itera
     with (
         mock.patch.object(modeling_utils, "get_hf_quantizer", choose),
         mock.patch.object(modeling_utils, "safe_open", open_file),
-        mock.patch.object(core_model_loading, "is_env_variable_true", is_set),
+        mock.patch.object(loading, "is_env_variable_true", is_set),
     ):
         yield
 

@@ -54,14 +54,20 @@ def _naming(source: Source) -> Iterator[None]:
         ) from error
 
 
+def _is_adapter(source: Source) -> bool:
+    return (
+        Path(source, "adapter_config.json").is_file() and not Path(source, "config.json").exists()
+    )
+
+
 def _base_of_adapter(source: Source) -> str | None:
     """The model that a folder's PEFT adapter was made for."""
-    config = Path(source, "adapter_config.json")
-    if not config.is_file() or Path(source, "config.json").exists():
+    if not _is_adapter(source):
         return None
+    config = Path(source, "adapter_config.json")
     if not (base := json.loads(config.read_bytes()).get("base_model_name_or_path")):
         raise ValueError(f"{config} names no base model")
-    if Path(base, "adapter_config.json").is_file() and not Path(base, "config.json").exists():
+    if _is_adapter(base):
         raise ValueError(f"{config} names {base} as its base model, which is an adapter too")
     return str(base)
 

@@ -69,7 +69,7 @@ static void fill(const mw_product *product, int64_t column, int64_t k, int v, pa
 
 INLINE void add_word(vec *sum, vbits words, const uint32_t *in)
 {
-    __asm__("vdpbf16ps %2, %1, %0" : "+v"(*sum) : "v"(words), "v"(splat_word(in)));
+    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(*sum) : "v"(words), "v"(splat_word(in)));
 }
 
 /* So few rows keep pace with memory, and multiply the words as they come. */
@@ -118,9 +118,7 @@ INLINE void tile(const int rows, const uint32_t *in, pass *p)
             UNROLLED
             for (int i = 0; i < 2 * STRIP_ROWS; i++)
                 if (i / 2 < rows)
-                    __asm__ volatile("vdpbf16ps %2, %1, %0"
-                                     : "+v"(sums[i / 2].half[i % 2])
-                                     : "v"(words[i % 2]), "v"(splat_word(in + i / 2 * CHUNK / 2)));
+                    add_word(&sums[i / 2].half[i % 2], words[i % 2], in + i / 2 * CHUNK / 2);
         }
     }
     p->ahead.at = ahead.at;
