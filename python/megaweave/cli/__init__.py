@@ -24,7 +24,10 @@ _EXTRAS = {"generate": "hf", "chat": "hf", "serve": "serve", "finetune": "hf"}
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print("megaweave", _loader.native().manifest.version)
+        try:
+            print("megaweave", _loader.native().manifest.version)
+        except Error as error:
+            parser.exit(1, f"megaweave: {error}\n")
         parser.exit()
 
 

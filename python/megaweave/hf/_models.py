@@ -33,7 +33,9 @@ def _locate(source: Source, options: dict[str, Any]) -> tuple[Source, bool]:
         raise ValueError(
             f"{source} has GGUF files and no config.json. Name one, such as {files[0]}"
         )
-    if Path(source, "latest").is_dir() and not Path(source, "config.json").exists():
+    names_a_part = "gguf_file" in options or options.get("subfolder")
+    has_checkpoints = Path(source, "latest").is_dir() and not Path(source, "config.json").exists()
+    if has_checkpoints and not names_a_part:
         raise ValueError(f"{source} holds checkpoints. The newest is {Path(source, 'latest')}")
     if not os.path.exists(source) and os.fspath(source).startswith(("/", "./", "../", "~")):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(source))

@@ -137,6 +137,11 @@ def test_a_patched_helper_of_a_helper_runs():
     assert "repeat_kv" in path_of(model).reason
 
 
+def test_a_checkpoint_may_be_named_as_a_subfolder(tmp_path):
+    stock("olmoe").save_pretrained(tmp_path / "latest")
+    assert torch.equal(logits(load(tmp_path, subfolder="latest"), IDS), logits(fused("olmoe"), IDS))
+
+
 def test_an_adapter_that_names_itself_as_its_base_is_refused(tmp_path):
     config = {"peft_type": "LORA", "base_model_name_or_path": str(tmp_path)}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
