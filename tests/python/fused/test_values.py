@@ -117,7 +117,8 @@ def test_a_nan_reaches_no_earlier_token_and_no_other_sequence(case, place):
     before = logits(model, ids)
     model.model.embed_tokens.weight[1] = torch.nan
     result = logits(model, ids)
-    assert result[0, place : place + 8].isnan().all()
+    assert result[0, place:].isnan().all()
+    assert torch.equal(result[1:], logits(model, ids[1:]))
     assert torch.equal(result[0, :place], before[0, :place]) and torch.equal(result[1], before[1])
 
 
