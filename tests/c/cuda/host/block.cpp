@@ -261,6 +261,7 @@ static void *be_block(void *argument)
     fiber_switch(&self->home, &choose_lane(self, choose_warp(self))->stack);
     context_acquire(&self->ended);
     free(self->shared);
+    sem_post(&self->returned);
     return nullptr;
 }
 
@@ -301,12 +302,16 @@ static void run_from(const grid &launch, int index)
     own->random = (launch.seed * 1024 + index) * 0x9e3779b97f4a7c15U;
     if (launch.takes_turns && index + 1 < launch.blocks)
         run_from(launch, index + 1);
+    sem_init(&own->returned, 0, 0);
     pthread_t runner;
     if (pthread_create(&runner, nullptr, be_block, own) != 0)
         report("no thread for a block");
+    /* A process may exit as soon as the kernel has said that it is done, before any join. */
+    pthread_detach(runner);
     if (!launch.takes_turns && index + 1 < launch.blocks)
         run_from(launch, index + 1);
-    pthread_join(runner, nullptr);
+    while (sem_wait(&own->returned) != 0)
+        continue;
     pthread_mutex_lock(&idle_lock);
     own->next_idle = idle;
     idle = own;

@@ -2,6 +2,8 @@
 #ifndef TESTS_CUDA_HOST_STATE_H
 #define TESTS_CUDA_HOST_STATE_H
 
+#include <semaphore.h>
+
 #include "fiber.h"
 #include "warp.h"
 
@@ -60,6 +62,7 @@ struct block {
     thread threads[THREADS];
     copy copies[MAX_COPIES][THREADS]; /* A ring for each thread. */
     block *next_idle;
+    sem_t returned;
 
     /* For watch.cpp. The time rises at each barrier of either kind. */
     uint32_t time, ordered;
