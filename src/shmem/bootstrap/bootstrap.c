@@ -4,11 +4,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/error.h"
+#include "base/sizes.h"
 #include "shmem/process.h"
 
-/* How long a member that gives up may take to say so, and to hear who was missing. */
+/* How long a member that gives up may take to say so. */
 #define PARTING_SECONDS 0.5
+/* All ranks run out of time at about the same moment. So the hub goes on listening for those who
+ * were themselves waiting, which over UCX includes a survey, and the members outwait the hub. */
+#define HUB_GRACE_SECONDS 1.5
+#define MEMBER_GRACE_SECONDS 3.0
 
 /* A failure's message takes the place of the data. */
 typedef struct header {
@@ -42,18 +48,26 @@ static mw_status explain(const mw_bootstrap *bootstrap, int member, mw_status st
     }
 }
 
-static mw_status read_message(mw_bootstrap *bootstrap, int member, void *data, size_t bytes,
-                              mw_deadline *deadline)
+static mw_status read_header(mw_bootstrap *bootstrap, int member, header *head,
+                             mw_deadline *deadline)
 {
-    int fd = bootstrap->sockets[member];
-    header head;
+    return explain(bootstrap, member,
+                   mw_socket_receive(bootstrap->sockets[member], head, sizeof *head, deadline));
+}
+
+/* A message that has begun is read to its end, also if time runs out meanwhile. */
+static mw_status read_body(mw_bootstrap *bootstrap, int member, header head, void *data,
+                           size_t bytes)
+{
     char text[MW_MESSAGE_BYTES] = "";
-    MW_TRY(explain(bootstrap, member, mw_socket_receive(fd, &head, sizeof head, deadline)));
     if (head.status == MW_OK ? head.bytes != bytes : head.bytes >= sizeof text)
         return mw_fail(MW_ERROR_MISMATCH, "rank %d sent a malformed message",
                        mw_bootstrap_rank(bootstrap, member));
+    mw_deadline deadline = mw_deadline_begin(HUB_GRACE_SECONDS, bootstrap->deadline.cancel);
+    deadline.at = mw_max(deadline.at, bootstrap->deadline.at);
     MW_TRY(explain(bootstrap, member,
-                   mw_socket_receive(fd, head.status ? text : data, head.bytes, deadline)));
+                   mw_socket_receive(bootstrap->sockets[member], head.status ? text : data,
+                                     head.bytes, &deadline)));
     return head.status ? mw_fail((mw_status)head.status, "%s", text) : MW_OK;
 }
 
@@ -64,7 +78,7 @@ mw_status mw_bootstrap_fail(mw_bootstrap *bootstrap, mw_status status, bool own)
                                 mw_bootstrap_rank(bootstrap, bootstrap->index))
                      : 0;
     snprintf(text + length, sizeof text - (size_t)length, "%s", mw_last_error());
-    bool shared = !own && (status == MW_ERROR_TIMEOUT || status == MW_ERROR_MISMATCH);
+    bool shared = status == MW_ERROR_TIMEOUT || (!own && status == MW_ERROR_MISMATCH);
     mw_deadline brief = mw_deadline_begin(PARTING_SECONDS, (mw_cancel){0});
     for (int member = 0; member < bootstrap->count; member++) {
         if (bootstrap->sockets[member] < 0)
@@ -76,21 +90,32 @@ mw_status mw_bootstrap_fail(mw_bootstrap *bootstrap, mw_status status, bool own)
     return status;
 }
 
+/* A member has waited in vain: for the hub, or in a wait of its `own` for another rank. Only the
+ * hub knows whom everybody was waiting for, and if it is silent, it may have held up that rank too.
+ */
+static mw_status ask_hub(mw_bootstrap *bootstrap, bool own)
+{
+    mw_failure first;
+    mw_failure_keep(&first, mw_bootstrap_fail(bootstrap, MW_ERROR_TIMEOUT, own));
+    mw_deadline grace = mw_deadline_begin(MEMBER_GRACE_SECONDS, bootstrap->deadline.cancel);
+    header head;
+    MW_TRY(read_header(bootstrap, 0, &head, &grace));
+    if (own || head.status == MW_OK)
+        return mw_failure_raise(&first);
+    return read_body(bootstrap, 0, head, NULL, 0);
+}
+
 mw_status mw_bootstrap_receive(mw_bootstrap *bootstrap, int member, void *data, size_t bytes)
 {
-    mw_status status = read_message(bootstrap, member, data, bytes, &bootstrap->deadline);
+    header head;
+    mw_status status = read_header(bootstrap, member, &head, &bootstrap->deadline);
+    if (status == MW_ERROR_TIMEOUT && bootstrap->index != 0)
+        return ask_hub(bootstrap, false);
+    if (status == MW_OK)
+        status = read_body(bootstrap, member, head, data, bytes);
     if (status == MW_OK || bootstrap->index == 0)
         return status;
-    mw_bootstrap_fail(bootstrap, status, false);
-    if (status == MW_ERROR_TIMEOUT) {
-        /* Only the hub knows whom everybody was waiting for. */
-        mw_failure first;
-        mw_failure_keep(&first, status);
-        mw_deadline brief = mw_deadline_begin(PARTING_SECONDS, (mw_cancel){0});
-        if (read_message(bootstrap, member, data, bytes, &brief) != MW_ERROR_TIMEOUT)
-            mw_failure_raise(&first);
-    }
-    return status;
+    return mw_bootstrap_fail(bootstrap, status, false);
 }
 
 void mw_bootstrap_announce(mw_bootstrap *bootstrap)
@@ -119,29 +144,49 @@ void mw_bootstrap_close(mw_bootstrap *bootstrap)
 }
 
 /* Takes the members as they come, so that a silent one does not hide another's failure. Those that
- * have been heard stay watched, since they may yet die or give up. */
+ * have been heard stay watched, since they may yet die or give up. Time that runs out, here or for
+ * one of those, is no failure: it leaves `awaited` at the first member that has not been heard. */
+static mw_status hear_members(mw_bootstrap *bootstrap, struct pollfd *entries, size_t bytes,
+                              char *all, mw_deadline *deadline, int *awaited)
+{
+    while (*awaited < bootstrap->count) {
+        mw_status status = mw_socket_poll(entries, bootstrap->count, INT32_MAX, deadline);
+        if (status != MW_OK)
+            return status == MW_ERROR_TIMEOUT ? MW_OK : explain(bootstrap, *awaited, status);
+        for (int member = 1; member < bootstrap->count; member++) {
+            if (!entries[member].revents)
+                continue;
+            status = mw_bootstrap_receive(bootstrap, member, all + (size_t)member * bytes, bytes);
+            if (status == MW_ERROR_TIMEOUT && entries[member].events != POLLIN)
+                return MW_OK;
+            MW_TRY(status);
+            entries[member].events = POLLRDHUP;
+        }
+        while (*awaited < bootstrap->count && entries[*awaited].events != POLLIN)
+            ++*awaited;
+    }
+    return MW_OK;
+}
+
 static mw_status collect(mw_bootstrap *bootstrap, struct pollfd *entries, size_t bytes, char *all)
 {
     entries[0].fd = -1;
     for (int member = 1; member < bootstrap->count; member++)
         entries[member] = (struct pollfd){.fd = bootstrap->sockets[member], .events = POLLIN};
-    for (int awaited = 1; awaited < bootstrap->count;) {
-        MW_TRY(explain(bootstrap, awaited,
-                       mw_socket_poll(entries, bootstrap->count, INT32_MAX, &bootstrap->deadline)));
-        for (int member = 1; member < bootstrap->count; member++) {
-            if (!entries[member].revents)
-                continue;
-            mw_status status =
-                mw_bootstrap_receive(bootstrap, member, all + (size_t)member * bytes, bytes);
-            if (status == MW_ERROR_TIMEOUT && entries[member].events != POLLIN)
-                return explain(bootstrap, awaited, status);
-            MW_TRY(status);
-            entries[member].events = POLLRDHUP;
-        }
-        while (awaited < bootstrap->count && entries[awaited].events != POLLIN)
-            awaited++;
+    int awaited = 1;
+    MW_TRY(hear_members(bootstrap, entries, bytes, all, &bootstrap->deadline, &awaited));
+    if (awaited == bootstrap->count)
+        return MW_OK;
+
+    int late = awaited;
+    mw_deadline grace = mw_deadline_begin(HUB_GRACE_SECONDS, bootstrap->deadline.cancel);
+    while (awaited < bootstrap->count && mw_now() < grace.at) {
+        for (int member = 1; member < bootstrap->count; member++)
+            if (entries[member].events != POLLIN)
+                entries[member].fd = -1;
+        MW_TRY(hear_members(bootstrap, entries, bytes, all, &grace, &awaited));
     }
-    return MW_OK;
+    return explain(bootstrap, awaited < bootstrap->count ? awaited : late, MW_ERROR_TIMEOUT);
 }
 
 mw_status mw_bootstrap_gather(mw_bootstrap *bootstrap, mw_status status, const void *own,
@@ -150,6 +195,8 @@ mw_status mw_bootstrap_gather(mw_bootstrap *bootstrap, mw_status status, const v
     char nothing = 0;
     all = bytes ? all : &nothing;
     size_t total = bytes * (size_t)bootstrap->count;
+    if (status == MW_ERROR_TIMEOUT && bootstrap->index != 0)
+        return ask_hub(bootstrap, true);
     if (status != MW_OK)
         return mw_bootstrap_fail(bootstrap, status, true);
     if (bootstrap->index != 0) {

@@ -24,7 +24,8 @@ mw_status mw_bootstrap_open(mw_bootstrap *bootstrap, const mw_endpoint *endpoint
 void mw_bootstrap_close(mw_bootstrap *bootstrap);
 
 /* Gives every member the `bytes` of each, in order. A member that has failed passes its `status`,
- * with its message as the thread's last error, and gets both back. */
+ * with its message as the thread's last error, and gets both back, unless it has timed out and
+ * the hub is silent too. */
 mw_status mw_bootstrap_gather(mw_bootstrap *bootstrap, mw_status status, const void *own,
                               size_t bytes, void *all);
 

@@ -113,7 +113,9 @@ mw_status mw_remote_open(mw_shmem *group, mw_bootstrap *bootstrap, uint64_t key)
     MW_TRY(connect_all(group, bootstrap, status));
     status = start_thread(group->remote);
 
-    /* A round trip to each peer shows now, and not in the first launch, who cannot be reached. */
+    /* A round trip to each peer shows now, and not in the first launch, who cannot be reached. It
+     * has a whole timeout, and so must the exchange that reports on it. */
+    bootstrap->deadline = mw_deadline_begin(group->timeout, group->cancel);
     if (status == MW_OK)
         status = mw_remote_quiet(group);
     for (int rank = 0; rank < group->ranks && status == MW_OK; rank++)

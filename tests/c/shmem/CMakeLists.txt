@@ -1,7 +1,7 @@
 add_library(test_layouts STATIC layouts.c)
 target_link_libraries(test_layouts PUBLIC test_support)
 
-foreach(name access bootstrap compat failures handshake heap layer vendor wire)
+foreach(name access bootstrap compat failures handshake heap layer silence vendor wire)
   mw_test(shmem_${name} test_${name}.c)
   target_link_libraries(test_shmem_${name} PRIVATE test_layouts)
 endforeach()
