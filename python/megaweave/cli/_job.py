@@ -1,12 +1,10 @@
 """What the commands that run a model share: joining torchrun's ranks, threads, and loading."""
 
 import argparse
-import contextlib
 import gc
 import os
-import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,23 +42,6 @@ def _share_of_cores() -> int:
 def check_alone() -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("it starts its --ranks itself, and does not run under torchrun")
-
-
-@contextlib.contextmanager
-def deferring_stops() -> Iterator[list[int]]:
-    """Inside, SIGTERM and a first Ctrl-C are only added to the list."""
-    caught: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        if number == signal.SIGINT and number in caught:
-            raise KeyboardInterrupt
-        caught.append(number)
-
-    with contextlib.ExitStack() as restore:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                restore.callback(signal.signal, number, signal.signal(number, note))
-        yield caught
 
 
 def run(job: Callable[[argparse.Namespace, Group], None], options: argparse.Namespace) -> int:

@@ -37,6 +37,8 @@ def _locate(source: Source, options: dict[str, Any]) -> tuple[Source, bool]:
     has_checkpoints = Path(source, "latest").is_dir() and not Path(source, "config.json").exists()
     if has_checkpoints and not names_a_part:
         raise ValueError(f"{source} holds checkpoints. The newest is {Path(source, 'latest')}")
+    if os.path.islink(source) and not os.path.exists(source):
+        raise FileNotFoundError(f"{source} is a link to {os.readlink(source)}, which is missing")
     if not os.path.exists(source) and os.fspath(source).startswith(("/", "./", "../", "~")):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(source))
     looks_so = os.fspath(source).lower().endswith(".gguf") and not os.path.isdir(source)

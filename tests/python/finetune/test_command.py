@@ -6,16 +6,15 @@ import os
 import re
 import runpy
 import shutil
-import signal
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from finetune.runs import finetune, weights
 from hf.models import assert_close
 from hf.saved import TEMPLATE, TEXT, save_model
 from megaweave import cli
@@ -26,57 +25,9 @@ ROOT = Path(__file__).resolve().parents[3]
 CHATS = ROOT / "examples/weaver.jsonl"
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    return save_model(
-        folder,
-        "qwen3_moe",
-        TEMPLATE,
-        num_experts=5,
-        moe_intermediate_size=32,
-        max_position_embeddings=512,
-        attention_dropout=0.1,
-    )
-
-
-@pytest.fixture
-def text(tmp_path):
-    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
-    return tmp_path / "text.txt"
-
-
-def arguments_of(model, text, output, *others):
-    usual = ("--output", output, "--sequence-length", 48, "--learning-rate", 0.01, "--threads", 1)
-    return [*map(str, ("finetune", model, text, *usual, *others))]
-
-
-def finetune(*arguments, size=1):
-    if size > 1:
-        assert (
-            ranks.run(size, ranks.as_under_torchrun, cli.main, arguments_of(*arguments))
-            == [0] * size
-        )
-    else:
-        assert cli.main(arguments_of(*arguments)) == 0
-
-
-@pytest.fixture
-def refusal(capsys):
-    def run(*arguments):
-        assert cli.main(arguments_of(*arguments)) == 1
-        return capsys.readouterr().err
-
-    return run
-
-
 def test_a_family_that_never_calls_the_hook_is_refused(text, tmp_path, refusal):
     folder = save_model(tmp_path / "model", "jetmoe")
     assert "JetMoeForCausalLM has no experts" in refusal(folder, text, tmp_path / "out")
-
-
-def weights(output):
-    return load_file(next(output.glob("latest/*model.safetensors")))
 
 
 @pytest.mark.parametrize(
@@ -97,8 +48,8 @@ def test_finetune_learns_and_resumes_exactly(model, text, tmp_path, size, option
     run("straight", 10)
     run("resumed", 3)
     # What a run leaves that is killed while it saves.
-    (tmp_path / "resumed/step-4").mkdir()
-    (tmp_path / "resumed/step-4/model.safetensors").write_text("half")
+    (tmp_path / "resumed/.finetune-draft").mkdir()
+    (tmp_path / "resumed/.finetune-draft/model.safetensors").write_text("half")
     run("resumed", 10)
     assert sorted(os.listdir(tmp_path / "resumed")) == ["latest", "step-10"]
     resumed = weights(tmp_path / "resumed")
@@ -112,35 +63,6 @@ def test_finetune_learns_and_resumes_exactly(model, text, tmp_path, size, option
         for folder in (model, tmp_path / "resumed/latest")
     )
     assert after < (0.9 if "--lora" in options else 0.6) * before
-
-
-def signalled_in_step_2(number, arguments):
-    """Only the last rank gets the signal."""
-    draw = data.draw
-    # A job in a shell's background begins by ignoring it.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    def signalling(sequences, first, count, seed):
-        if first == count and dist.get_rank() == dist.get_world_size() - 1:
-            signal.raise_signal(number)
-        return draw(sequences, first, count, seed)
-
-    with mock.patch.object(data, "draw", signalling):
-        return cli.main(arguments)
-
-
-@pytest.mark.parametrize(("size", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
-def test_a_stopped_run_saves_its_last_step(model, text, tmp_path, size, number):
-    def arguments(output):
-        return model, text, tmp_path / output, "--steps", 4, "--lora", 4, "--keep-checkpoints"
-
-    stop = signalled_in_step_2, number, arguments_of(*arguments("stopped"))
-    assert ranks.run(size, ranks.as_under_torchrun, *stop) == [130] * size
-    for output in ("stopped", "straight"):
-        finetune(*arguments(output), size=size)
-    assert sorted(os.listdir(tmp_path / "stopped")) == ["latest", "step-2", "step-4"]
-    for name, value in weights(tmp_path / "straight").items():
-        assert torch.equal(weights(tmp_path / "stopped")[name], value), name
 
 
 def test_finetune_on_two_ranks_is_one_rank_with_twice_the_batch(tmp_path):
@@ -169,27 +91,6 @@ def test_finetune_trains_only_what_is_asked_and_resumes_only_the_same_run(
     assert "Pass --lora" in refusal(model, text, tmp_path / "new", "--quantize", "q8_0")
     with mock.patch.object(memory, "available", return_value=100_000):
         assert "needs at least" in refusal(model, text, tmp_path / "new")
-
-
-def test_a_checkpoint_of_the_first_version_resumes_exactly(model, text, tmp_path):
-    finetune(model, text, tmp_path / "straight", "--steps", 4, "--held-out", 0)
-    finetune(model, text, tmp_path / "old", "--steps", 2, "--held-out", 0)
-    file = tmp_path / "old/latest/finetune.json"
-    kept = "step batch_size sequence_length learning_rate max_norm only dtype seed model ranks text"
-    file.write_text(json.dumps({key: json.loads(file.read_text())[key] for key in kept.split()}))
-    finetune(model, text, tmp_path / "old", "--steps", 4)
-    assert all(map(torch.equal, *(weights(tmp_path / n).values() for n in ("straight", "old"))))
-
-
-@pytest.mark.parametrize("is_lost", [False, True])
-def test_a_copy_without_the_link_resumes(model, text, tmp_path, is_lost):
-    finetune(model, text, tmp_path / "straight", "--steps", 4)
-    finetune(model, text, tmp_path / "first", "--steps", 2)
-    shutil.copytree(tmp_path / "first", tmp_path / "copy", ignore=lambda *_: ["latest"] * is_lost)
-    with mock.patch.object(data, "draw", wraps=data.draw) as draw:
-        finetune(f"{model}/", text, tmp_path / "copy", "--steps", 4, "--save-every", 1)
-    assert draw.call_count == 2 and (tmp_path / "copy/latest").is_symlink()
-    assert all(map(torch.equal, *(weights(tmp_path / n).values() for n in ("straight", "copy"))))
 
 
 @pytest.mark.parametrize("only", [".", "layers"])

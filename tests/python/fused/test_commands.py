@@ -76,9 +76,11 @@ def test_generate_names_what_a_path_lacks(folder, tmp_path, capsys, monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     Path("run/latest").mkdir(parents=True)
+    Path("link").symlink_to("step-4")
     shutil.copytree(folder, "weights", ignore=shutil.ignore_patterns("token*"))
     for path, message in (
         ("run", "The newest is run/latest"),
+        ("link", "link is a link to step-4, which is missing"),
         ("weights", "weights has no tokenizer"),
         ("run/last", "run/last is no file or folder here"),
     ):

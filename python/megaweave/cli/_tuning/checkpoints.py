@@ -1,10 +1,18 @@
-"""Folders OUTPUT/step-N, of which the link OUTPUT/latest names the newest complete one."""
+"""Folders OUTPUT/step-N, of which the link OUTPUT/latest names the newest complete one.
 
+OUTPUT may hold the user's own files under any name, so nothing there is written over, and only
+files that a run has written are deleted.
+"""
+
+import contextlib
 import copy
+import fcntl
+import itertools
 import json
 import os
+import re
 import shutil
-import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,26 +33,71 @@ def own(tensor: Tensor) -> Tensor:
     return tensor.to_local().detach() if isinstance(tensor, ExpertShard) else tensor
 
 
-def _read(file: Path) -> dict[str, Any]:
-    state: dict[str, Any] = json.loads(file.read_text())
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        state: dict[str, Any] = json.loads((folder / "finetune.json").read_text())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{folder} has no readable finetune.json: {error}") from None
+    if not isinstance(state, dict) or not isinstance(state.get("step"), int):
+        raise ValueError(f"{folder} has a finetune.json that names no step")
     return state
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def claiming(output: Path, rank: int) -> Iterator[None]:
+    """Makes the folder, and keeps other runs out of it where the file system has locks."""
+    output.mkdir(parents=True, exist_ok=True)
+    with _opened(output) as descriptor:
+        try:
+            if rank == 0:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                raise ValueError(f"another run is using {output}: choose a new --output") from None
+        yield
+
+
+def _remove_replaced(old: Path, new: Path) -> None:
+    """Deletes from `old` the files that `new` has too, once those are safe on the disk."""
+    paths = sorted(new.rglob("*"), reverse=True)
+    for path in filter(Path.is_file, paths):
+        with _opened(path) as descriptor:
+            os.fsync(descriptor)
+    # Without this file, a folder that is half deleted does not pass for a checkpoint.
+    (old / "finetune.json").unlink(missing_ok=True)
+    for path in (*paths, new):
+        twin = old / path.relative_to(new)
+        if path.is_file():
+            twin.unlink(missing_ok=True)
+        elif twin.is_dir() and not any(twin.iterdir()):
+            twin.rmdir()
 
 
 class Checkpoints:
     def __init__(self, output: Path, rank: int, keeps_all: bool) -> None:
         self.keeps_all = keeps_all
         self.output, self.latest, self.rank = output, output / "latest", rank
+        self.draft = output / ".finetune-draft"
         self.optimizer_file = f"optimizer-{rank}.pt"
-        output.mkdir(parents=True, exist_ok=True)
         # A copy of the folder may have lost the link.
         files = [] if self.latest.exists() else output.glob("step-*/finetune.json")
-        self.newest = max(files, key=lambda f: _read(f)["step"], default=self.latest / "-").parent
+        folders = [file.parent for file in files]
+        self.newest = max(folders, key=lambda each: _read(each)["step"], default=self.latest)
 
     def read_state(self) -> dict[str, Any]:
         """The step and the settings of the run so far. It is empty if there is none."""
         if not self.newest.exists():
             return {}
-        state = _read(self.newest / "finetune.json")
+        state = _read(self.newest)
         if state.get("version", 1) > VERSION:
             raise ValueError(f"{self.newest} was written by a newer Megaweave")
         return _FIRST_VERSION | state
@@ -77,8 +130,13 @@ class Checkpoints:
     def save(
         self, state: dict[str, Any], model: Any, tokenizer: Any, optimizer: torch.optim.Optimizer
     ) -> None:
-        folder = self.output / f"step-{state['step']}"
-        folder.mkdir(exist_ok=True)
+        folder = self.draft
+        if self.rank == 0:
+            if folder.exists():
+                shutil.rmtree(folder)
+            folder.mkdir()
+        if state["ranks"] > 1:
+            dist.barrier()
         stored = optimizer.state_dict()
         if not state["lora"] and state["dtype"] != "float32":
             # Loading the model in its own dtype would round them.
@@ -97,16 +155,34 @@ class Checkpoints:
                 config = copy.deepcopy(model.config)
                 config.dtype = torch.float32
                 config.save_pretrained(folder)
-            (folder / "finetune.json").write_text(json.dumps({"version": VERSION, **state}))
-            previous = self.newest.resolve()
-            if self.latest.is_dir() and not self.latest.is_symlink():
-                # A copy has made a folder of the link.
-                previous = self.latest.rename(self.output / f"step-{uuid.uuid4().hex}").resolve()
-            link = self.output / "latest.new"
-            link.unlink(missing_ok=True)
-            link.symlink_to(folder.name)
-            link.replace(self.latest)
-            self.newest = self.latest
-            is_ours = previous.parent == self.output.resolve() and previous.name.startswith("step-")
-            if is_ours and not self.keeps_all:
-                shutil.rmtree(previous)
+            record = {"version": VERSION, "kept": self.keeps_all, **state}
+            (folder / "finetune.json").write_text(json.dumps(record))
+            self._publish(state["step"])
+
+    def _free_path(self, step: int) -> Path:
+        suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
+        paths = (self.output / f"step-{step}{suffix}" for suffix in suffixes)
+        return next(path for path in paths if not os.path.lexists(path))
+
+    def _is_disposable(self, folder: Path, state: dict[str, Any]) -> bool:
+        """A checkpoint is the user's once it has been kept, moved or renamed."""
+        return (
+            not (self.keeps_all or state.get("kept"))
+            and folder.parent == self.output.resolve()
+            and re.fullmatch(rf"step-{state['step']}(\.\d+)?", folder.name) is not None
+        )
+
+    def _publish(self, step: int) -> None:
+        """Makes the draft the newest checkpoint, in the place of the one before."""
+        previous = self.newest.resolve()
+        before = _read(previous) if (previous / "finetune.json").exists() else None
+        folder = self._free_path(step)
+        (self.draft / "latest").symlink_to(folder.name)
+        self.draft.rename(folder)
+        if before and self.newest == self.latest and not self.latest.is_symlink():
+            # A copy has made a folder of the link.
+            previous = self.latest.rename(self._free_path(before["step"])).resolve()
+        (folder / "latest").replace(self.latest)
+        self.newest = folder
+        if before and self._is_disposable(previous, before):
+            _remove_replaced(previous, folder)

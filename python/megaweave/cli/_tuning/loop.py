@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM
 from megaweave import hf
 from megaweave.cli import _job
 from megaweave.cli._tuning import data, memory
-from megaweave.cli._tuning.checkpoints import Checkpoints, own
+from megaweave.cli._tuning.checkpoints import Checkpoints, claiming, own
+from megaweave.cli._tuning.stops import deferring_stops
 from megaweave.hf._families import find_experts, parameter_names
 from megaweave.hf._fuse import context_of
 from megaweave.hf._models import gguf_bytes, load_configs
@@ -149,16 +150,19 @@ def _settle(options: argparse.Namespace, text: str, ranks: int, before: dict[str
 
 
 def finetune(options: argparse.Namespace, group: _job.Group) -> None:
+    text = data.read_text(options.data, options.encoding)
+    with claiming(options.output, group.rank() if group else 0):
+        _train(options, text, group)
+
+
+def _train(options: argparse.Namespace, text: str, group: _job.Group) -> None:
     rank, ranks = (group.rank(), group.size()) if group else (0, 1)
 
     def say(line: str) -> None:
         if rank == 0:
             tqdm.write(line)
 
-    text, checkpoints = (
-        data.read_text(options.data, options.encoding),
-        Checkpoints(options.output, rank, options.keep_checkpoints),
-    )
+    checkpoints = Checkpoints(options.output, rank, options.keep_checkpoints)
     before = checkpoints.read_state()
     settings, done = _settle(options, text, ranks, before), before.get("step", 0)
     checkpoints.check_settings(before, settings)
@@ -204,8 +208,8 @@ def finetune(options: argparse.Namespace, group: _job.Group) -> None:
     evaluate(done)
     size = options.batch_size
     with (
+        deferring_stops() as stops,
         tqdm(initial=done, total=options.steps, unit="step", disable=rank > 0) as bar,
-        _job.deferring_stops() as stops,
     ):
         for step in range(done + 1, options.steps + 1):
             rows = data.draw(sequences, (step - 1) * ranks * size, ranks * size, options.seed)

@@ -1,0 +1,166 @@
+"""What `megaweave finetune` leaves in its output folder, also when it is stopped."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from finetune.runs import arguments_of, finetune, weights
+from megaweave import cli
+from megaweave.cli._tuning import data
+from megaweave.cli._tuning.checkpoints import claiming
+from megaweave.cli._tuning.stops import deferring_stops
+from support import ranks
+
+
+def test_a_checkpoint_of_the_first_version_resumes_exactly(model, text, tmp_path):
+    finetune(model, text, tmp_path / "straight", "--steps", 4, "--held-out", 0)
+    finetune(model, text, tmp_path / "old", "--steps", 2, "--held-out", 0)
+    file = tmp_path / "old/latest/finetune.json"
+    kept = "step batch_size sequence_length learning_rate max_norm only dtype seed model ranks text"
+    file.write_text(json.dumps({key: json.loads(file.read_text())[key] for key in kept.split()}))
+    finetune(model, text, tmp_path / "old", "--steps", 4)
+    assert all(map(torch.equal, *(weights(tmp_path / n).values() for n in ("straight", "old"))))
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_copy_without_the_link_resumes(model, text, tmp_path, is_lost):
+    finetune(model, text, tmp_path / "straight", "--steps", 4)
+    finetune(model, text, tmp_path / "first", "--steps", 2)
+    shutil.copytree(tmp_path / "first", tmp_path / "copy", ignore=lambda *_: ["latest"] * is_lost)
+    with mock.patch.object(data, "draw", wraps=data.draw) as draw:
+        finetune(f"{model}/", text, tmp_path / "copy", "--steps", 4, "--save-every", 1)
+    assert draw.call_count == 2 and (tmp_path / "copy/latest").is_symlink()
+    assert all(map(torch.equal, *(weights(tmp_path / n).values() for n in ("straight", "copy"))))
+
+
+def signalled_in_step_2(number, arguments):
+    """Only the last rank gets the signal."""
+    draw = data.draw
+    # A job in a shell's background begins by ignoring it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def signalling(sequences, first, count, seed):
+        if first == count and dist.get_rank() == dist.get_world_size() - 1:
+            signal.raise_signal(number)
+        return draw(sequences, first, count, seed)
+
+    with mock.patch.object(data, "draw", signalling):
+        return cli.main(arguments)
+
+
+@pytest.mark.parametrize(("size", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
+def test_a_stopped_run_saves_its_last_step(model, text, tmp_path, size, number):
+    def arguments(output):
+        return model, text, tmp_path / output, "--steps", 4, "--lora", 4, "--keep-checkpoints"
+
+    stop = signalled_in_step_2, number, arguments_of(*arguments("stopped"))
+    assert ranks.run(size, ranks.as_under_torchrun, *stop) == [130] * size
+    for output in ("stopped", "straight"):
+        finetune(*arguments(output), size=size)
+    assert listed(tmp_path / "stopped") == ["latest", "step-2", "step-4"]
+    for name, value in weights(tmp_path / "straight").items():
+        assert torch.equal(weights(tmp_path / "stopped")[name], value), name
+
+
+@pytest.mark.parametrize("options", [(), ("--lora", 4)])
+def test_a_run_whose_output_is_closed_saves(model, text, tmp_path, options):
+    draw, (reader, writer) = data.draw, os.pipe()
+
+    def closing(sequences, first, count, seed):
+        if first == count:
+            os.close(reader)
+            print("to nobody", file=sys.stderr)
+        return draw(sequences, first, count, seed)
+
+    with (
+        open(writer, "w", buffering=1) as pipe,
+        contextlib.redirect_stdout(pipe),
+        contextlib.redirect_stderr(pipe),
+        mock.patch.object(data, "draw", closing),
+    ):
+        assert cli.main(arguments_of(model, text, tmp_path / "out", *options)) == 130
+    assert listed(tmp_path / "out") == ["latest", "step-2"] and weights(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("under_torchrun", "second", "ends"),
+    [
+        (False, signal.SIGINT, True),
+        (False, signal.SIGTERM, False),
+        (True, signal.SIGTERM, True),
+        (True, signal.SIGHUP, False),
+    ],
+)
+def test_only_a_second_ctrl_c_ends_a_run_at_once(under_torchrun, second, ends):
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, second):
+            stack.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+        run = {"TORCHELASTIC_RUN_ID": "loom"} if under_torchrun else {}
+        stack.enter_context(mock.patch.dict(os.environ, run))
+        stops = stack.enter_context(deferring_stops())
+        signal.raise_signal(signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt) if ends else contextlib.nullcontext():
+            signal.raise_signal(second)
+    assert stops == [signal.SIGINT, second][: 2 - ends]
+
+
+def listed(folder):
+    return sorted(os.listdir(folder))
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_run_saves_although_the_last_one_was_moved_away(model, text, tmp_path, every):
+    output = tmp_path / "out"
+    finetune(model, text, output, "--steps", 2)
+    (output / "step-2").rename(tmp_path / "away")
+    finetune(model, text, output, "--steps", 2, "--save-every", every)
+    assert listed(output) == ["latest", "step-2"]
+    assert listed(output / "latest") == listed(tmp_path / "away")
+
+
+def test_a_folder_of_the_user_is_left_as_it_is(model, text, tmp_path):
+    output = tmp_path / "out"
+    base = shutil.copytree(model, output / "step-1")
+    finetune(base, text, output, "--steps", 2, "--save-every", 1)
+    assert listed(output) == ["latest", "step-1", "step-2"]
+    assert listed(base) == listed(model)
+    assert all(file.read_bytes() == (base / file.name).read_bytes() for file in model.iterdir())
+
+
+def test_a_file_that_the_user_has_added_outlasts_its_checkpoint(model, text, tmp_path):
+    output = tmp_path / "out"
+    finetune(model, text, output, "--steps", 1)
+    (output / "latest/scores.txt").write_text("0.9")
+    finetune(model, text, output, "--steps", 2)
+    assert listed(output / "step-1") == ["scores.txt"]
+
+
+@pytest.mark.parametrize("name", ["step-1", "step-1-best"])
+def test_a_checkpoint_that_was_kept_or_renamed_stays(model, text, tmp_path, name):
+    output = tmp_path / "out"
+    finetune(model, text, output, "--steps", 1, *["--keep-checkpoints"] * (name == "step-1"))
+    files = listed((output / "step-1").rename(output / name))
+    (output / "latest").unlink()
+    (output / "latest").symlink_to(name)
+    finetune(model, text, output, "--steps", 3, "--save-every", 1)
+    assert listed(output) == ["latest", name, "step-3"] and listed(output / name) == files
+
+
+def test_a_second_run_in_the_folder_is_refused(model, text, tmp_path, refusal):
+    with claiming(tmp_path / "out", 0):
+        assert "another run is using" in refusal(model, text, tmp_path / "out")
+
+
+@pytest.mark.parametrize("content", ["", "[]"])
+def test_a_damaged_checkpoint_is_named(model, text, tmp_path, refusal, content):
+    (tmp_path / "step-4").mkdir()
+    (tmp_path / "step-4/finetune.json").write_text(content)
+    assert "step-4 has " in refusal(model, text, tmp_path)
