@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/sizes.h"
 #include "shmem/bootstrap/bootstrap.h"
@@ -19,7 +20,9 @@ enum {
     STRAYS = 64,
     /* How long a hub that has failed goes on telling latecomers why. */
     LINGER_NS = 500000000,
-    LONGEST_RETRY_MS = 50
+    LONGEST_RETRY_MS = 50,
+    /* A hub that has not looked for this long was stopped, and may have missed those who came. */
+    STALL_NS = 1000000000
 };
 
 #define GREETING_SECONDS 5.0
@@ -47,6 +50,8 @@ typedef struct lobby {
     int slots;
     int next_slot;
     int joined;
+    int64_t looked_at;
+    int64_t longest_stall;
     caller *callers;        /* By slot. */
     struct pollfd *entries; /* Slots, then members, with the listener in the place of the hub. */
     mw_failure failure;
@@ -57,14 +62,20 @@ static mw_key proof_of(mw_key secret, const char *side, const claim *c)
     return mw_key_derive(mw_key_derive_text(secret, side), c, offsetof(claim, proof));
 }
 
-static mw_status name_absent(const mw_bootstrap *bootstrap)
+static mw_status name_absent(const lobby *l)
 {
+    const mw_bootstrap *bootstrap = l->bootstrap;
     mw_rank_list absent = {0};
     for (int member = 1; member < bootstrap->count; member++)
         if (bootstrap->sockets[member] < 0)
             mw_rank_list_add(&absent, mw_bootstrap_rank(bootstrap, member));
-    return mw_fail(MW_ERROR_TIMEOUT, "%s did not join the group within %g s",
-                   mw_rank_list_text(&absent), bootstrap->deadline.seconds);
+    mw_fail(MW_ERROR_TIMEOUT, "%s did not join the group within %g s", mw_rank_list_text(&absent),
+            bootstrap->deadline.seconds);
+    if (l->longest_stall < STALL_NS)
+        return MW_ERROR_TIMEOUT;
+    return mw_fail(MW_ERROR_TIMEOUT, "%s, but rank %d, which admits them, stood still for %.0f s",
+                   mw_last_error(), mw_bootstrap_rank(bootstrap, 0),
+                   (double)l->longest_stall * 1e-9);
 }
 
 /* Fails if waiting for those who have not come is in vain. */
@@ -159,6 +170,9 @@ static mw_status serve_once(lobby *l, mw_deadline *deadline)
                                           .events = POLLRDHUP};
     members[0] = (struct pollfd){.fd = l->listener, .events = POLLIN};
     mw_status status = mw_socket_poll(l->entries, l->slots + bootstrap->count, INT32_MAX, deadline);
+    int64_t now = mw_now();
+    l->longest_stall = mw_max(l->longest_stall, now - l->looked_at);
+    l->looked_at = now;
     if (status == MW_ERROR_CANCELLED)
         return mw_fail(status, "rank %d was cancelled while the group was forming",
                        mw_bootstrap_rank(bootstrap, 0));
@@ -166,7 +180,7 @@ static mw_status serve_once(lobby *l, mw_deadline *deadline)
         if (members[member].revents)
             status = mw_bootstrap_receive(bootstrap, member, NULL, 0);
     if (status != MW_OK)
-        return status == MW_ERROR_TIMEOUT ? name_absent(bootstrap) : status;
+        return status == MW_ERROR_TIMEOUT ? name_absent(l) : status;
     for (int slot = 0; slot < l->slots; slot++)
         if (l->entries[slot].revents)
             hear(l, &l->callers[slot]);
@@ -193,7 +207,8 @@ static mw_status open_hub(mw_bootstrap *bootstrap, const mw_endpoint *endpoint)
     lobby l = {.bootstrap = bootstrap,
                .endpoint = endpoint,
                .slots = bootstrap->count + STRAYS,
-               .joined = 1};
+               .joined = 1,
+               .looked_at = mw_now()};
     char text[MW_ADDRESS_TEXT_BYTES];
     mw_status status = mw_socket_bind(&endpoint->address, &l.listener);
     if (status == MW_OK && listen(l.listener, SOMAXCONN))

@@ -105,6 +105,21 @@ RANKS_TEST(a_silent_hub_is_named_before_those_that_it_holds_up, .ranks = 3, .no_
     part(self, &bootstrap);
 }
 
+static int stand_still(void *context)
+{
+    (void)context;
+    sleep_seconds(1.2);
+    return 0;
+}
+
+RANKS_TEST(a_hub_that_stood_still_says_so, .ranks = 1, .no_group = true)
+{
+    assert_ok(mw_shmem_id_create(shared_id));
+    mw_shmem_options options = {.size = sizeof options, .timeout = 1, .cancel = {stand_still}};
+    assert_fails(mw_shmem_open(shared_id, 0, 2, &options, &self->group), MW_ERROR_TIMEOUT,
+                 "rank 1 did not join", "rank 0, which admits them, stood still");
+}
+
 int main(void)
 {
     shared_id = shared_allocate(sizeof *shared_id);
@@ -114,6 +129,7 @@ int main(void)
         cmocka_unit_test(a_member_that_waits_for_another_is_not_blamed),
         cmocka_unit_test(a_silent_member_is_named_before_a_late_one),
         cmocka_unit_test(a_silent_hub_is_named_before_those_that_it_holds_up),
+        cmocka_unit_test(a_hub_that_stood_still_says_so),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

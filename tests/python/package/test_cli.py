@@ -68,6 +68,10 @@ def test_info_explains_a_damaged_installation(tmp_path):
     assert "Reinstall" in output
 
 
+def test_the_version_is_that_of_the_package():
+    assert run(*MEGAWEAVE, "--version") == f"megaweave {megaweave.__version__}"
+
+
 def test_info_does_not_import_torch():
     script = "import sys, megaweave.cli as c; c.main(['info']); print('torch' in sys.modules)"
     assert run(sys.executable, "-c", script).endswith("False")
