@@ -68,8 +68,10 @@ def test_info_explains_a_damaged_installation(tmp_path):
     assert "Reinstall" in output
 
 
-def test_the_version_is_that_of_the_package():
-    assert run(*MEGAWEAVE, "--version") == f"megaweave {megaweave.__version__}"
+def test_the_version_is_that_of_the_header():
+    header = Path(__file__).parents[3] / "include/megaweave/version.h"
+    [version] = re.findall(r'MW_VERSION "(.*)"', header.read_text())
+    assert run(*MEGAWEAVE, "--version") == f"megaweave {version}"
 
 
 def test_info_does_not_import_torch():
