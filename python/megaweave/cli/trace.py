@@ -35,6 +35,9 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if arguments.output.exists() and any(map(arguments.output.samefile, arguments.traces)):
         raise ValueError(f"{arguments.output} is one of the traces; choose another output")
+    # As after `-o traces/*.json`, with the output's name left out.
+    if arguments.output.is_file() and _merge.is_missing_part(arguments.output, document):
+        raise ValueError(f"{arguments.output} is a trace too; choose another output")
     if arguments.action == "merge":
         text = json.dumps(document, separators=(",", ":"))
     else:

@@ -135,8 +135,24 @@ def merge(paths: Sequence[Path]) -> dict[str, Any]:
     for event, moment in timed:
         event["ts"] = (moment - base) / 1000
     return {
-        "megaweave": {"version": _trace.VERSION, "ranks": [ranks[r] for r in sorted(ranks)]},
+        "megaweave": {
+            "version": _trace.VERSION,
+            "ranks": [ranks[r] for r in sorted(ranks)],
+            "merged": True,
+        },
         "displayTimeUnit": "ns",
         "baseTimeNanoseconds": base,
         "traceEvents": events,
     }
+
+
+def is_missing_part(path: Path, merged: dict[str, Any]) -> bool:
+    """Whether the file is a trace that could have gone into `merged`, and no result of a merge."""
+    try:
+        part = _load(path)
+    except ValueError:
+        return False
+    if part.processes and part.document["megaweave"].get("merged"):
+        return False
+    held = {(launch.rank, launch.invocation) for launch in _trace.parse(merged).launches}
+    return not any((launch.rank, launch.invocation) in held for launch in part.launches)

@@ -148,6 +148,15 @@ def test_a_damaged_trace_is_refused(tmp_path, command, spoil, words):
     assert "bad.json" in said
 
 
+@pytest.mark.parametrize("action", ["merge", "plot"])
+def test_an_output_replaces_an_earlier_one_but_no_trace(tmp_path, command, action):
+    first = shutil.copy(TRACES[0], tmp_path / "first.json.gz")
+    assert "is a trace too" in command("trace", action, "-o", first, TRACES[1], status=1)
+    assert first.read_bytes() == TRACES[0].read_bytes()
+    for trace in TRACES[:2]:
+        command("trace", action, "-o", tmp_path / "out", trace)
+
+
 def test_requests_that_make_no_sense_are_refused(tmp_path, command):
     copy = shutil.copy(TRACES[0], tmp_path)
     assert "not parts of one run" in command("trace", "summary", TRACES[0], copy, status=1)

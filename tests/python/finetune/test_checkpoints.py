@@ -116,13 +116,13 @@ def listed(folder):
     return sorted(os.listdir(folder))
 
 
-@pytest.mark.parametrize("every", [1, 2])
-def test_a_run_saves_although_the_last_one_was_moved_away(model, text, tmp_path, every):
+def test_a_run_does_not_begin_anew_because_its_checkpoint_was_moved(model, text, tmp_path, refusal):
     output = tmp_path / "out"
     finetune(model, text, output, "--steps", 2)
     (output / "step-2").rename(tmp_path / "away")
-    finetune(model, text, output, "--steps", 2, "--save-every", every)
-    assert listed(output) == ["latest", "step-2"]
+    assert "link to step-2, which is missing" in refusal(model, text, output, "--steps", 2)
+    (output / "latest").unlink()
+    finetune(model, text, output, "--steps", 2)
     assert listed(output / "latest") == listed(tmp_path / "away")
 
 
@@ -143,7 +143,7 @@ def test_a_file_that_the_user_has_added_outlasts_its_checkpoint(model, text, tmp
     assert listed(output / "step-1") == ["scores.txt"]
 
 
-@pytest.mark.parametrize("name", ["step-1", "step-1-best"])
+@pytest.mark.parametrize("name", ["step-1", "step-1-best", "step-1.2"])
 def test_a_checkpoint_that_was_kept_or_renamed_stays(model, text, tmp_path, name):
     output = tmp_path / "out"
     finetune(model, text, output, "--steps", 1, *["--keep-checkpoints"] * (name == "step-1"))
@@ -152,6 +152,68 @@ def test_a_checkpoint_that_was_kept_or_renamed_stays(model, text, tmp_path, name
     (output / "latest").symlink_to(name)
     finetune(model, text, output, "--steps", 3, "--save-every", 1)
     assert listed(output) == ["latest", name, "step-3"] and listed(output / name) == files
+
+
+def test_a_read_only_checkpoint_stays(model, text, tmp_path):
+    output = tmp_path / "out"
+    finetune(model, text, output, "--steps", 1)
+    (output / "step-1").chmod(0o555)
+    finetune(model, text, output, "--steps", 2)
+    assert listed(output / "step-1") == listed(output / "step-2")
+
+
+def test_a_model_card_is_carried_on(model, text, tmp_path):
+    finetune(model, text, tmp_path, "--lora", 4, "--steps", 1)
+    (tmp_path / "latest/README.md").write_text("Woven by hand")
+    finetune(model, text, tmp_path, "--lora", 4, "--steps", 3, "--save-every", 1)
+    assert (tmp_path / "step-3/README.md").read_text() == "Woven by hand"
+
+
+@pytest.mark.parametrize("ending", ["", "/"])
+def test_an_adapter_stays_with_its_base_when_that_moves_on(model, text, tmp_path, refusal, ending):
+    adapting = f"{tmp_path}/base/latest{ending}", text, tmp_path / "adapter", "--lora", 4, "--steps"
+    finetune(model, text, tmp_path / "base", "--steps", 1)
+    finetune(*adapting, 1)
+    finetune(model, text, tmp_path / "base", "--steps", 2)
+    assert "base 'step-1', not 'step-2'" in refusal(*adapting, 2)
+    config = json.loads((tmp_path / "adapter/latest/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"].endswith("base/step-1")
+
+
+def test_a_failed_save_leaves_the_checkpoint_before_and_no_draft(model, text, tmp_path, refusal):
+    output = tmp_path / "out"
+    finetune(model, text, output, "--steps", 1)
+    with mock.patch.object(torch, "save", side_effect=Exception("no space")):
+        assert f"step 2 in {output}: no space" in refusal(model, text, output, "--steps", 2)
+    assert listed(output) == ["latest", "step-1"]
+
+
+def test_a_run_whose_log_is_full_saves_and_says_so(model, text, tmp_path, refusal):
+    with open("/dev/full", "w") as log, contextlib.redirect_stdout(log):
+        arguments = model, text, tmp_path / "out", "--steps", 2
+        assert "cannot write to /dev/full: No space" in refusal(*arguments)
+    assert listed(tmp_path / "out") == ["latest", "step-1"]
+
+
+def test_a_run_does_not_save_where_its_folder_was(model, text, tmp_path, refusal):
+    output, draw = tmp_path / "out", data.draw
+
+    def moving(*arguments):
+        output.rename(tmp_path / "old")
+        output.mkdir()
+        return draw(*arguments)
+
+    with mock.patch.object(data, "draw", moving):
+        assert "was moved during the run" in refusal(model, text, output, "--steps", 1)
+    assert not listed(output)
+
+
+def test_a_damaged_or_missing_file_is_named(model, text, tmp_path, refusal):
+    finetune(model, text, tmp_path, "--lora", 4, "--steps", 1)
+    (tmp_path / "latest/optimizer-0.pt").write_text("")
+    assert "optimizer-0.pt is damaged" in refusal(model, text, tmp_path, "--lora", 4)
+    (tmp_path / "latest/adapter_model.safetensors").unlink()
+    assert "adapter_model.safetensors is missing" in refusal(model, text, tmp_path, "--lora", 4)
 
 
 def test_a_second_run_in_the_folder_is_refused(model, text, tmp_path, refusal):

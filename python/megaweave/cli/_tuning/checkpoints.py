@@ -10,8 +10,9 @@ import fcntl
 import itertools
 import json
 import os
-import re
+import pickle
 import shutil
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -66,15 +67,17 @@ def claiming(output: Path, rank: int) -> Iterator[None]:
         yield
 
 
-def _remove_replaced(old: Path, new: Path) -> None:
-    """Deletes from `old` the files that `new` has too, once those are safe on the disk."""
-    paths = sorted(new.rglob("*"), reverse=True)
-    for path in filter(Path.is_file, paths):
+def _sync(folder: Path) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
         with _opened(path) as descriptor:
             os.fsync(descriptor)
+
+
+def _remove_replaced(old: Path, new: Path) -> None:
+    """Deletes from `old` the files that `new` has too."""
     # Without this file, a folder that is half deleted does not pass for a checkpoint.
     (old / "finetune.json").unlink(missing_ok=True)
-    for path in (*paths, new):
+    for path in (*sorted(new.rglob("*"), reverse=True), new):
         twin = old / path.relative_to(new)
         if path.is_file():
             twin.unlink(missing_ok=True)
@@ -88,6 +91,12 @@ class Checkpoints:
         self.output, self.latest, self.rank = output, output / "latest", rank
         self.draft = output / ".finetune-draft"
         self.optimizer_file = f"optimizer-{rank}.pt"
+        self.identity = output.stat()
+        if self.latest.is_symlink() and not self.latest.exists():
+            raise ValueError(
+                f"{self.latest} is a link to {self.latest.readlink()}, which is missing. Point it "
+                "at the checkpoint to resume, or delete it"
+            )
         # A copy of the folder may have lost the link.
         files = [] if self.latest.exists() else output.glob("step-*/finetune.json")
         folders = [file.parent for file in files]
@@ -115,7 +124,10 @@ class Checkpoints:
                 )
 
     def load_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        state = torch.load(self.newest / self.optimizer_file)
+        try:
+            state = torch.load(file := self.newest / self.optimizer_file)
+        except (EOFError, RuntimeError, pickle.UnpicklingError) as error:
+            raise ValueError(f"{file} is damaged") from error
         parameters = optimizer.param_groups[0]["params"]
         for parameter, values in zip(parameters, state.pop("parameters", ()), strict=False):
             own(parameter).detach().copy_(values)
@@ -128,6 +140,23 @@ class Checkpoints:
         optimizer.load_state_dict(state)
 
     def save(
+        self, state: dict[str, Any], model: Any, tokenizer: Any, optimizer: torch.optim.Optimizer
+    ) -> None:
+        if not (self.output.exists() and os.path.samestat(self.output.stat(), self.identity)):
+            raise OSError(f"{self.output} was moved during the run. Resume it under its new name")
+        try:
+            self._write_draft(state, model, tokenizer, optimizer)
+        except Exception as error:
+            # safetensors and tokenizers report a full disk with errors of their own.
+            shutil.rmtree(self.draft, ignore_errors=True)
+            raise OSError(f"cannot save step {state['step']} in {self.output}: {error}") from error
+        if self.rank == 0:
+            self._publish(state)
+        # A slow disk must not count against the timeout of the next step.
+        if state["ranks"] > 1:
+            dist.barrier()
+
+    def _write_draft(
         self, state: dict[str, Any], model: Any, tokenizer: Any, optimizer: torch.optim.Optimizer
     ) -> None:
         folder = self.draft
@@ -155,9 +184,9 @@ class Checkpoints:
                 config = copy.deepcopy(model.config)
                 config.dtype = torch.float32
                 config.save_pretrained(folder)
-            record = {"version": VERSION, "kept": self.keeps_all, **state}
-            (folder / "finetune.json").write_text(json.dumps(record))
-            self._publish(state["step"])
+            elif (card := self.newest / "README.md").is_file():
+                # PEFT writes a blank model card, which the user may have filled in.
+                shutil.copyfile(card, folder / card.name)
 
     def _free_path(self, step: int) -> Path:
         suffixes = itertools.chain([""], (f".{number}" for number in itertools.count(2)))
@@ -165,24 +194,29 @@ class Checkpoints:
         return next(path for path in paths if not os.path.lexists(path))
 
     def _is_disposable(self, folder: Path, state: dict[str, Any]) -> bool:
-        """A checkpoint is the user's once it has been kept, moved or renamed."""
+        """A checkpoint is the user's once it has been kept, moved, renamed or made read-only."""
         return (
             not (self.keeps_all or state.get("kept"))
             and folder.parent == self.output.resolve()
-            and re.fullmatch(rf"step-{state['step']}(\.\d+)?", folder.name) is not None
+            and folder.name in (state.get("folder", f"step-{state['step']}"), self.latest.name)
+            and bool(folder.stat().st_mode & stat.S_IWUSR)
         )
 
-    def _publish(self, step: int) -> None:
+    def _publish(self, state: dict[str, Any]) -> None:
         """Makes the draft the newest checkpoint, in the place of the one before."""
+        folder = self._free_path(state["step"])
+        record = {"version": VERSION, "folder": folder.name, "kept": self.keeps_all, **state}
+        (self.draft / "finetune.json").write_text(json.dumps(record))
+        _sync(self.draft)
         previous = self.newest.resolve()
-        before = _read(previous) if (previous / "finetune.json").exists() else None
-        folder = self._free_path(step)
+        before = _read(previous) if (previous / "finetune.json").exists() else {}
+        is_disposable = before and self._is_disposable(previous, before)
         (self.draft / "latest").symlink_to(folder.name)
         self.draft.rename(folder)
         if before and self.newest == self.latest and not self.latest.is_symlink():
             # A copy has made a folder of the link.
-            previous = self.latest.rename(self._free_path(before["step"])).resolve()
+            previous = self.latest.rename(self._free_path(before["step"]))
         (folder / "latest").replace(self.latest)
         self.newest = folder
-        if before and self._is_disposable(previous, before):
+        if is_disposable:
             _remove_replaced(previous, folder)

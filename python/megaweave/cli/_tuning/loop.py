@@ -81,6 +81,12 @@ def _check_room(options: argparse.Namespace, length: int, ranks: int) -> int:
     return needed
 
 
+def _link_to_base(options: argparse.Namespace) -> str | None:
+    """An adapter's base may be another run's `latest`, which moves on."""
+    path = os.path.normpath(options.model)
+    return path if options.lora and os.path.islink(path) else None
+
+
 def _load(options: argparse.Namespace, group: _job.Group, resumed: str | None) -> Any:
     torch.manual_seed(options.seed)
     model = _job.load_model(options, group, None if options.lora else resumed)
@@ -91,8 +97,14 @@ def _load(options: argparse.Namespace, group: _job.Group, resumed: str | None) -
     if options.lora:
         model = _add_adapter(model, options)
         if os.path.exists(options.model):
-            model.peft_config["default"].base_model_name_or_path = os.path.abspath(options.model)
+            # A file's link may lead into a cache, whose names say nothing.
+            is_followed = _link_to_base(options) and os.path.isdir(options.model)
+            name = (os.path.realpath if is_followed else os.path.abspath)(options.model)
+            model.peft_config["default"].base_model_name_or_path = name
         if resumed:
+            # PEFT would look for it on the Hub.
+            if not os.path.exists(file := os.path.join(resumed, "adapter_model.safetensors")):
+                raise ValueError(f"{file} is missing")
             model.load_adapter(resumed, "default", is_trainable=True)
     return model
 
@@ -137,10 +149,7 @@ def _settle(options: argparse.Namespace, text: str, ranks: int, before: dict[str
     held_out = before.get("held_out", 0.05) if options.held_out is None else options.held_out
     return settings | {
         "ranks": ranks,
-        # Another run's `latest` may move on.
-        "base": os.readlink(options.model)
-        if options.lora and os.path.islink(options.model)
-        else None,
+        "base": os.readlink(link) if (link := _link_to_base(options)) else None,
         "text": hashlib.sha256(text.encode()).hexdigest()[:16],
         # A run that began by learning chats as raw text goes on so.
         "chat": before.get("chat", data.is_chat(options.data, text)),

@@ -10,10 +10,11 @@ from typing import Any, TextIO, cast
 
 
 class _Output:
-    """A stream whose reader may leave, as `tee` does at Ctrl-C. That counts as a stop."""
+    """A stream that may fail, as when Ctrl-C ends `tee`. That counts as a stop."""
 
     def __init__(self, stream: TextIO, stops: list[int]) -> None:
         self._stream, self._stops = stream, stops
+        self._error: OSError | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -22,8 +23,7 @@ class _Output:
         try:
             call(*arguments)
         except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):
-                raise
+            self._error = error
             self._stops.append(signal.SIGPIPE)
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
@@ -35,10 +35,16 @@ class _Output:
     def flush(self) -> None:
         self._attempt(self._stream.flush)
 
+    def finish(self) -> None:
+        """Reports a failure now, unless it was only that the reader left."""
+        self.flush()
+        if self._error and self._error.errno not in (errno.EPIPE, errno.EIO):
+            raise OSError(f"cannot write to {self._stream.name}: {self._error.strerror}")
+
 
 @contextlib.contextmanager
 def deferring_stops() -> Iterator[list[int]]:
-    """Inside, a first Ctrl-C, SIGTERM, a hangup and a closed output are only added to the list."""
+    """Inside, a first Ctrl-C, SIGTERM, a hangup and a failed output are only added to the list."""
     stops: list[int] = []
     # torchrun passes a second Ctrl-C on as SIGTERM.
     second = signal.SIGTERM if "TORCHELASTIC_RUN_ID" in os.environ else signal.SIGINT
@@ -52,8 +58,9 @@ def deferring_stops() -> Iterator[list[int]]:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 restore.callback(signal.signal, number, signal.signal(number, note))
-        out, err = (cast("TextIO", _Output(each, stops)) for each in (sys.stdout, sys.stderr))
-        restore.enter_context(contextlib.redirect_stdout(out))
-        restore.enter_context(contextlib.redirect_stderr(err))
-        restore.callback(out.flush)
+        out, err = _Output(sys.stdout, stops), _Output(sys.stderr, stops)
+        restore.enter_context(contextlib.redirect_stdout(cast("TextIO", out)))
+        restore.enter_context(contextlib.redirect_stderr(cast("TextIO", err)))
+        restore.callback(out.finish)
+        restore.callback(err.finish)
         yield stops
