@@ -5,6 +5,7 @@ right to make network namespaces. In CI, every other skip is a failure.
 """
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ def pytest_configure(config):
     # Ranks and other subprocesses import what the tests import.
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # A job in a shell's background begins by ignoring Ctrl-C, and so would all that it starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -44,8 +44,6 @@ def test_a_copy_without_the_link_resumes(model, text, tmp_path, is_lost):
 def signalled_in_step_2(number, arguments):
     """Only the last rank gets the signal."""
     draw = data.draw
-    # A job in a shell's background begins by ignoring it.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def signalling(sequences, first, count, seed):
         if first == count and dist.get_rank() == dist.get_world_size() - 1:
