@@ -112,7 +112,7 @@ stress: tools-test native
 	$(call build,$(BUILD),$(TESTS),stress_tests)
 	MW_STRESS=1 ctest --test-dir $(BUILD) -R '^(stress|cuda_moe)_' --verbose --no-tests=error $(CTEST_ARGS)
 	MW_STRESS=1 MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest -s tests/python/stress \
-		tests/python/fused/test_commands.py -k 'stress or busy' $(ARGS)
+		tests/python/fused/test_server.py -k 'stress or busy' $(ARGS)
 
 bench: native
 	@scripts/install-system bench

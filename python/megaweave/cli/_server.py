@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from transformers.cli.serve import Serve
+from transformers.cli.serving import server
 from transformers.cli.serving.model_manager import ModelLoader
 
 from megaweave import _cancel, hf
 from megaweave._errors import Error
-from megaweave.cli import _ranks
+from megaweave.cli import _ranks, _requests
 from megaweave.hf._models import load_configs
 
 _ranks_to_end = contextlib.ExitStack()
@@ -24,6 +25,8 @@ def _generate(generate: Any, is_greedy: bool, **call: Any) -> Any:
     # It would ignore a request's temperature for a model that is greedy by default.
     if is_greedy and call.get("temperature"):
         call["do_sample"] = True
+    if penalties := call.pop("penalties", None):
+        call["logits_processor"] = [_requests.Penalties(call["input_ids"].shape[1], *penalties)]
 
     def has_left() -> bool:
         if streamer is not None:
@@ -67,12 +70,20 @@ class _Loader(ModelLoader):
         return model
 
 
+def _build_server(build: Any, manager: Any, chat: Any, **others: Any) -> Any:
+    for name, fields in ("completion", _requests.COMPLETION), ("response", _requests.RESPONSE):
+        others[f"{name}_handler"] = _requests.Handler(others[f"{name}_handler"], fields)
+    return build(manager, _requests.Handler(chat, _requests.CHAT), **others)
+
+
 def serve(options: argparse.Namespace) -> None:
     class Server(Serve):
         def run(self, *args: Any, **kwargs: Any) -> None:
             self.loader = _Loader(options)
             super().run(*args, **kwargs)
 
+    # The server takes no handlers from its caller.
+    server.build_server = partial(_build_server, server.build_server)
     try:
         Server(force_model=options.model, device="cpu", host=options.host, port=options.port)
     except RuntimeError as error:

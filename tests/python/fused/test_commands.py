@@ -1,17 +1,12 @@
-"""`megaweave generate`, `chat` and `serve`, on a small model and on a real one."""
+"""`megaweave generate` and `chat`, on a small model and on a real one."""
 
-import contextlib
 import io
-import itertools
 import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -19,32 +14,20 @@ import torch
 import torch.distributed as dist
 
 import megaweave.hf
-from hf.saved import TEMPLATE, real_model, save_model
+from fused.chats import reply, save_chat_model, user
+from hf.saved import real_model, save_model
 from megaweave import cli
 from megaweave.cli import _text_generation, _topology
 from megaweave.cli._text_generation import Printer
-from stress.modules import quick_or_full
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    options = {"chat_template": TEMPLATE, "max_position_embeddings": 1 << 20}
-    return save_model(tmp_path_factory.mktemp("model"), "olmoe", **options)
+    return save_chat_model(tmp_path_factory.mktemp("model"))
 
 
 def command(*arguments):
     return cli.main([*map(str, arguments)])
-
-
-def reply(folder, messages, count):
-    model, tokenizer = megaweave.hf.load(folder), megaweave.hf.load_tokenizer(folder)
-    call = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    ids = model.generate(**call, max_new_tokens=count)[0, call["input_ids"].shape[1] :]
-    return tokenizer.decode(ids, skip_special_tokens=True)
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def test_generate_prints_stock_text_and_its_speed(folder, capsys):
@@ -160,90 +143,6 @@ def test_a_rank_that_dies_ends_the_command_with_its_name(folder):
         os.kill(*followers(chat.pid), signal.SIGKILL)
         assert chat.wait(30) == 1
         assert b"rank 1 has died of SIGKILL" in chat.stderr.read()
-
-
-@pytest.fixture(scope="module", params=["1", "2"])
-def client(folder, request):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = [
-        "serve",
-        str(folder),
-        "--port",
-        str(port),
-        "--threads",
-        "1",
-        "--ranks",
-        request.param,
-    ]
-    server = subprocess.Popen([sys.executable, "-m", "megaweave", *arguments])
-    try:
-        while server.poll() is None:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.1)
-        assert f"0100007F:{port:04X} 00000000:0000" in Path("/proc/net/tcp").read_text()
-        # The oldest transformers has no server, and is tested without this.
-        import openai
-
-        direct = openai.DefaultHttpxClient(trust_env=False)
-        url = f"http://127.0.0.1:{port}/v1"
-        yield openai.OpenAI(
-            base_url=url, api_key="-", max_retries=0, timeout=60, http_client=direct
-        )
-    finally:
-        server.send_signal(signal.SIGINT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(20)
-        server.kill()
-
-
-def test_the_server_answers_several_clients_and_outlives_those_that_leave(client, folder):
-    def ask(text, stream=False, **options):
-        answer = client.chat.completions.create(
-            model=str(folder), messages=[user(text)], max_tokens=16, stream=stream, **options
-        )
-        if not stream:
-            return answer.choices[0].message.content
-        return "".join(each.choices[0].delta.content or "" for each in answer if each.choices)
-
-    def whole(text):
-        return text.replace("\ufffd", "").strip()
-
-    prompts = ["Warp", "and weft", "A café", "by the loom"]
-    with ThreadPoolExecutor(4) as pool:
-        answers = list(pool.map(ask, prompts, [False, True] * 2))
-    for prompt, answer in zip(prompts, answers, strict=True):
-        assert whole(answer) == whole(reply(folder, [user(prompt)], 16))
-    for temperature in (1, 5):
-        assert len({ask("Warp", temperature=temperature, seed=seed) for seed in range(3)}) == 3
-    # Only a launch says so.
-    with pytest.raises(Exception, match="400") as refusal:
-        client.completions.create(model=str(folder), prompt="")
-    assert "no tokens" in refusal.value.response.text
-    # Such a prefill would take many minutes, and the next client would time out behind it.
-    for stream in (False, True):
-        with pytest.raises(Exception, match="timed out"):
-            ask("w" * 500_000, stream, timeout=2)
-        assert ask("Warp") == answers[0]
-
-
-def test_a_busy_server_answers_alike_while_some_clients_leave(client, folder):
-    def ask(number):
-        stream = client.chat.completions.create(
-            model=str(folder),
-            messages=[user("w" * (1 + number % 5 * 40))],
-            max_tokens=24,
-            stream=True,
-        )
-        with stream:
-            chunks = itertools.islice(stream, 2 if number % 3 == 2 else None)
-            return "".join(each.choices[0].delta.content or "" for each in chunks if each.choices)
-
-    with ThreadPoolExecutor(6) as pool:
-        answers = list(pool.map(ask, range(quick_or_full(30, 900))))
-    for number, answer in enumerate(answers[15:], 15):
-        assert answer == answers[number % 15] or number % 3 == 2
 
 
 def test_a_real_model_under_torchrun_writes_stock_text(capsys):
