@@ -6,11 +6,13 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from finetune.runs import arguments_of, finetune, weights
 from megaweave import cli
@@ -18,6 +20,19 @@ from megaweave.cli._tuning import data
 from megaweave.cli._tuning.checkpoints import claiming
 from megaweave.cli._tuning.stops import deferring_stops
 from support import ranks
+
+# Version 0.1.0 wrote them on two ranks: a checkpoint, and the weights of a run that went on.
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def test_a_checkpoint_of_0_1_0_goes_on_as_it_did_there(text, tmp_path):
+    model, output = tmp_path / "model", tmp_path / "out"
+    shutil.copytree(SAMPLES / "step-2", model, ignore=shutil.ignore_patterns("*.safetensors"))
+    file = shutil.copytree(SAMPLES / "step-2", output / "step-2") / "finetune.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"model": str(model)}))
+    (output / "latest").symlink_to("step-2")
+    finetune(model, text, output, "--steps", 4, "--only", "layers", size=2)
+    torch.testing.assert_close(weights(output), load_file(SAMPLES / "step-4.safetensors"))
 
 
 def test_a_checkpoint_of_the_first_version_resumes_exactly(model, text, tmp_path):
