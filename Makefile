@@ -36,8 +36,8 @@ $(CTEST_PREFIX) ctest --test-dir $(1) -j $(JOBS) --output-on-failure --no-tests=
 @python3 scripts/check_skips.py $(1)/report.xml
 endef
 
-.PHONY: run native test test-c test-python test-emulated test-oldest test-asan test-tsan check-clang lint format stress bench clean
-.PHONY: tools-build tools-test tools-lint has-gpu gpu-build gpu-check
+.PHONY: run native test test-c test-python test-real test-emulated test-oldest test-asan test-tsan check-clang
+.PHONY: lint format stress bench clean tools-build tools-test tools-lint has-gpu gpu-build gpu-check
 # Targets share a build folder, and Ninja already uses all cores.
 .NOTPARALLEL:
 
@@ -74,7 +74,11 @@ test-emulated: tools-test
 test-python: tools-test native
 	$(call set_up_python,test)
 	@scripts/install-llama "$(LLAMA_DIR)" "$(PYTHON)"
-	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest $(ARGS)
+	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest -m "not real" $(ARGS)
+
+test-real: native
+	$(call set_up_python,test)
+	MW_BUILD_DIR="$(abspath $(BUILD))" "$(PYTHON)" -m pytest -m real $(ARGS)
 
 test-oldest: VENV := $(VENV)-oldest
 test-oldest: native

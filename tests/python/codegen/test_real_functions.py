@@ -90,6 +90,7 @@ def t(*shape): return torch.randn(shape, generator=torch.Generator().manual_seed
     [("", STANDARD_LIBRARY, "", 0.7), ("transformers.", TRANSFORMERS, _TENSORS, 0.6)],
     ids=["standard library", "transformers"],
 )
+@pytest.mark.real
 def test_real_functions(prefix, listed, prelude, least, tmp_path):
     jobs, modules = [], []
     for path, expression in listed.items():

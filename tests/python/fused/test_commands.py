@@ -145,6 +145,7 @@ def test_a_rank_that_dies_ends_the_command_with_its_name(folder):
         assert b"rank 1 has died of SIGKILL" in chat.stderr.read()
 
 
+@pytest.mark.real
 def test_a_real_model_under_torchrun_writes_stock_text(capsys):
     prompts = ("What is the capital of France? Answer in one word.", "Why is the sky blue?")
     arguments = ["generate", real_model(), *prompts, "--dtype", "float32", "--max-new-tokens", "8"]
@@ -178,6 +179,7 @@ print((memory("VmHWM") - before) / size, tokenizer.decode(ids[0]))
 """
 
 
+@pytest.mark.real
 def test_a_real_model_quantised_as_it_loads_takes_little_more_than_its_size():
     printed = subprocess.check_output([sys.executable, "-c", QUANTIZE, real_model()], text=True)
     assert "Paris" in printed and float(printed.split()[0]) <= 1.2, printed
