@@ -34,6 +34,10 @@ from megaweave.hf._slices import UnsliceableError
 _SECONDS_FOR_RANK_0 = 30
 
 
+class SharedCriterion:
+    """A stopping criterion that every rank runs. Any other is rank 0's alone."""
+
+
 def _join(options: argparse.Namespace, rank: int, ranks: int, store: str, threads: int) -> Any:
     torch.set_num_threads(threads)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -114,6 +118,8 @@ class _Followers:
             if not call.get("stop_strings", model.generation_config.stop_strings):
                 private.add("tokenizer")
             shared = {key: value for key, value in call.items() if key not in private}
+            criteria = call.get("stopping_criteria", ())
+            shared["stopping_criteria"] = [c for c in criteria if isinstance(c, SharedCriterion)]
             held = None if call.get(CACHE) is None else call[CACHE].get_seq_length()
             self._send((shared, held, self._has_failed), self._processes)
             # A cancelled launch breaks the ranks' connection.

@@ -14,8 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from megaweave.cli import _job, _server
+    from megaweave.cli import _job
+    from megaweave.cli._serving.server import serve
 
     _job.check_alone()
-    _server.serve(arguments)
+    serve(arguments)
     return 0

@@ -11,6 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,11 +19,12 @@ import torch
 import megaweave.hf
 from fused.chats import reply, save_chat_model, user
 from hf.saved import ALPHABET
-from megaweave.cli._requests import Cutter
+from megaweave.cli._serving.answers import Cutter
 from stress.modules import quick_or_full
 
 LETTERS = "abcdefgh"
 OTHERS = [index for index, token in enumerate(ALPHABET) if token not in LETTERS]
+TOOL = {"type": "function", "function": {"name": "weave", "parameters": {}}}
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +144,8 @@ def test_an_answer_ends_before_its_stop_string(client, folder, kind, stream):
     assert before and ask(stop=stop) == (before, "stop")
     assert ask(stop=["", "z", stop], max_tokens=len(before) + 3) == (before, "stop")
     assert ask(stop=text[-2:] + "z") == (text, "length")
+    # The prompt ends in "p".
+    assert ask(stop="p" + text[0]) == (text, "length")
 
 
 def test_a_stop_string_is_found_however_the_text_is_chunked():
@@ -156,7 +160,7 @@ def test_a_stop_string_is_found_however_the_text_is_chunked():
         chunks[-1]["finish_reason"] = "length"
         cutter = Cutter([stop])
         for chunk in chunks:
-            cutter.cut({"choices": [chunk]})
+            cutter({"choices": [chunk]})
         assert "".join(each["text"] for each in chunks) == expected[0]
         assert chunks[-1]["finish_reason"] == ("stop" if expected[1] else "length")
 
@@ -186,6 +190,7 @@ def test_a_field_is_refused_unless_the_answer_obeys_it(client, folder):
     completion = client.completions, {"prompt": "Warp", "max_tokens": 2}
     response = client.responses, {"input": "Warp", "max_output_tokens": 2}
     picture = {"type": "image_url", "image_url": {"url": "data:,"}}
+    result = {"type": "function_call_output", "call_id": "a", "output": "weft"}
 
     def ask(endpoint, **fields):
         return endpoint[0].create(model=str(folder), **endpoint[1], extra_body=fields)
@@ -198,16 +203,107 @@ def test_a_field_is_refused_unless_the_answer_obeys_it(client, folder):
         (chat, "reasoning_effort", "low", "reasoning_effort"),
         (chat, "messages", [user([picture])], "image_url"),
         (chat, "presence_penalty", 3, "presence_penalty"),
-        (chat, "stop", [1], "stop must"),
+        (chat, "stop", [1], "each stop must"),
+        (chat, "messages", None, "no messages"),
+        (chat, "messages", [{"content": "Warp"}], "no role"),
+        (chat, "messages", [user(5)], "content must"),
+        (chat, "max_tokens", 0, "max_tokens"),
+        (chat, "tools", [TOOL], "response_template"),
+        (chat, "generation_config", '{"custom_generate": "."}', "custom_generate"),
         (completion, "logprobs", 0, "logprobs=0"),
         (completion, "suffix", "weft", "suffix"),
         (completion, "logit_bias", {"5": 1}, "logit_bias"),
         (response, "previous_response_id", "resp_1", "previous_response_id"),
         (response, "input", [{"type": "input_file", "file_data": ""}], "input_file"),
+        (response, "input", [user("Warp"), result | {"output": [picture]}], "image_url"),
+        (response, "input", [result], "function_call_output"),
     ]:
         with pytest.raises(Exception, match="400") as refusal:
             ask(endpoint, **{name: value})
-        assert cause in refusal.value.response.json()["detail"]
+        assert cause in str(refusal.value)
     usual = {"n": 1, "logprobs": False, "tool_choice": "none", "user": "a", "audio": None}
+    usual |= {"logit_bias": {}, "parallel_tool_calls": False}
     assert ask(chat, **usual).choices == ask(chat).choices
     assert ask(response, store=False).output_text == ask(chat).choices[0].message.content
+    assert ask(completion, prompt=["Warp"]).choices == ask(completion).choices
+    biased = ask(chat, logit_bias={ALPHABET.index("q"): 100})
+    assert biased.choices[0].message.content == "qq"
+
+
+def test_generation_ends_at_a_stop_string_on_every_rank(client, folder):
+    call = {"messages": [user("Warp")], "logit_bias": {ALPHABET.index("q"): 100}}
+    for stop, count in ("qqq", 3), ("qqqqq", 5):
+        answer = client.chat.completions.create(model=str(folder), stop=stop, **call)
+        assert (answer.choices[0].message.content, answer.usage.completion_tokens) == ("", count)
+
+
+def test_a_seed_holds_for_its_own_request_alone(client, folder):
+    def pair():
+        return [spell(client, folder, "chat", temperature=5, seed=seed) for seed in (1, None)]
+
+    first, second = pair(), pair()
+    assert first[0] == second[0] and first[1] != second[1]
+
+
+def test_sampling_is_not_limited_to_the_best_fifty(client, folder):
+    def ask(**settings):
+        body = {"generation_config": json.dumps(settings)}
+        call = {"prompt": "Warp", "max_tokens": 16, "temperature": 5, "seed": 0}
+        return client.completions.create(model=str(folder), extra_body=body, **call).choices
+
+    assert ask() == ask(top_k=len(ALPHABET)) != ask(top_k=50)
+
+
+def test_a_response_keeps_its_input_and_says_that_it_was_cut(client, folder):
+    def ask(system, **options):
+        items = [{"role": "system", "content": system}, user("Warp")]
+        call = {"model": str(folder), "input": items, "max_output_tokens": 2}
+        return client.responses.create(**call, **options)
+
+    answer = ask("weft", instructions="Weave.")
+    assert answer.usage.input_tokens == ask("Weave.\n\nweft").usage.input_tokens
+    for each in answer, [*ask("weft", stream=True)][-1].response:
+        assert (each.status, each.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+
+
+def test_an_error_in_a_stream_names_its_cause(client, folder):
+    with pytest.raises(Exception, match="no tokens"):
+        list(client.completions.create(model=str(folder), prompt="", stream=True))
+
+
+def test_the_template_gets_all_of_a_message():
+    from transformers.cli.serving.utils import Modality
+
+    from megaweave.cli._serving.requests import whole_messages
+
+    message = {"role": "assistant", "name": "loom", "content": "Ok.", "reasoning_content": "Hm."}
+    given, wanted = ({"function": {"name": "weave", "arguments": each}} for each in ("{}", {}))
+    converted = whole_messages([message | {"tool_calls": [given]}], Modality.LLM)
+    assert converted == [message | {"tool_calls": [wanted]}]
+
+
+@pytest.mark.parametrize(
+    ("stop", "made", "unmade"),
+    [
+        ("END", "<think>END</think>a END", " b"),
+        ("\n\n", "<think>a</think>\n\nb\n\nc", "d"),
+        ("\n", '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>', ""),
+        ("b: ", "a b: c", "d"),
+        ("</s>", "a</s>", "b"),
+    ],
+)
+def test_only_a_reasoning_model_s_content_stops_it(folder, stop, made, unmade):
+    from megaweave.cli._serving.generation import generate
+
+    tokenizer = megaweave.hf.load_tokenizer(folder)
+    prompt = "<|im_start|>assistant\n"
+    ids = tokenizer(prompt + made + unmade, return_tensors="pt").input_ids
+
+    def scripted(stopping_criteria, **_):
+        ends = range(len(prompt) + 1, ids.shape[1] + 1)
+        end = next((end for end in ends if stopping_criteria[0](ids[:, :end], None)), None)
+        return tokenizer.decode(ids[0, len(prompt) : end])
+
+    call = {"input_ids": ids[:, : len(prompt)], "tokenizer": tokenizer, "is_parsed": True}
+    config = SimpleNamespace(model_type="qwen3_moe")
+    assert generate(scripted, config, True, stops=[stop], **call) == made

@@ -1,0 +1,1 @@
+"""What `megaweave serve` does."""
