@@ -210,6 +210,7 @@ def test_a_field_is_refused_unless_the_answer_obeys_it(client, folder):
         (chat, "max_tokens", 0, "max_tokens"),
         (chat, "tools", [TOOL], "response_template"),
         (chat, "generation_config", '{"custom_generate": "."}', "custom_generate"),
+        (chat, "generation_config", '{"num_return_sequences": 2}', "n=2"),
         (completion, "logprobs", 0, "logprobs=0"),
         (completion, "suffix", "weft", "suffix"),
         (completion, "logit_bias", {"5": 1}, "logit_bias"),

@@ -107,6 +107,7 @@ def _settle_generation(body: dict[str, Any]) -> dict[str, Any]:
     # Other arguments of `generate` load and run code.
     if unknown := settings.keys() - GenerationConfig().to_dict().keys():
         raise ValueError(f"generation_config has no setting {min(unknown)!r}")
+    _check_field("n", settings.get("num_return_sequences") or 1, None)
     # transformers has no penalties of this kind.
     penalties = [body.pop(name, 0) for name in ("frequency_penalty", "presence_penalty")]
     stops = body.pop("stop", [])
