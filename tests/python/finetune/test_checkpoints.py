@@ -182,15 +182,53 @@ def test_a_model_card_is_carried_on(model, text, tmp_path):
     assert (tmp_path / "step-3/README.md").read_text() == "Woven by hand"
 
 
-@pytest.mark.parametrize("ending", ["", "/"])
-def test_an_adapter_stays_with_its_base_when_that_moves_on(model, text, tmp_path, refusal, ending):
-    adapting = f"{tmp_path}/base/latest{ending}", text, tmp_path / "adapter", "--lora", 4, "--steps"
+def test_a_checkpoint_stays_while_a_link_leads_to_it(model, text, tmp_path):
+    finetune(model, text, tmp_path, "--steps", 1)
+    (tmp_path / "latest").rename(tmp_path / "best")
+    finetune(model, text, tmp_path, "--steps", 2)
+    assert listed(tmp_path / "best") == listed(tmp_path / "step-2")
+
+
+def test_a_file_that_is_edited_during_the_run_stays(model, text, tmp_path):
+    draw = data.draw
+
+    def editing(sequences, first, count, seed):
+        if first == count:
+            (tmp_path / "latest/chat_template.jinja").write_text("Woven by hand")
+        return draw(sequences, first, count, seed)
+
+    with mock.patch.object(data, "draw", editing):
+        finetune(model, text, tmp_path, "--steps", 2, "--save-every", 1)
+    assert listed(tmp_path / "step-1") == ["chat_template.jinja"]
+    assert (tmp_path / "step-1/chat_template.jinja").read_text() == "Woven by hand"
+
+
+@pytest.mark.parametrize("name", ["base/latest", "base/latest/", "link"])
+def test_an_adapter_stays_with_its_base_when_that_moves_on(model, text, tmp_path, name):
+    def adapt(output, steps):
+        finetune(f"{tmp_path}/{name}", text, tmp_path / output, "--lora", 4, "--steps", steps)
+
     finetune(model, text, tmp_path / "base", "--steps", 1)
-    finetune(*adapting, 1)
+    (tmp_path / "link").symlink_to("base/latest")
+    adapt("straight", 2)
+    adapt("adapter", 1)
     finetune(model, text, tmp_path / "base", "--steps", 2)
-    assert "base 'step-1', not 'step-2'" in refusal(*adapting, 2)
+    adapt("adapter", 2)
+    straight, resumed = (weights(tmp_path / each).values() for each in ("straight", "adapter"))
+    assert all(map(torch.equal, straight, resumed))
     config = json.loads((tmp_path / "adapter/latest/adapter_config.json").read_text())
     assert config["base_model_name_or_path"].endswith("base/step-1")
+
+
+def test_an_adapter_does_not_go_on_with_other_weights(model, text, tmp_path, refusal):
+    base = shutil.copytree(model, tmp_path / "base")
+    finetune(base, text, tmp_path / "adapter", "--lora", 4, "--steps", 1)
+    finetune(model, text, tmp_path / "tuned", "--steps", 1)
+    shutil.copy(tmp_path / "tuned/latest/model.safetensors", base)
+    assert "no longer holds" in refusal(base, text, tmp_path / "adapter", "--lora", 4)
+    # Here `latest` is a folder, which the next checkpoint would take the place of.
+    copy = shutil.copytree(tmp_path / "tuned", tmp_path / "copy")
+    assert "rename that" in refusal(copy / "latest", text, tmp_path / "other", "--lora", 4)
 
 
 def test_a_failed_save_leaves_the_checkpoint_before_and_no_draft(model, text, tmp_path, refusal):

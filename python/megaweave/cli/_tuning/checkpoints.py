@@ -7,6 +7,7 @@ files that a run has written are deleted.
 import contextlib
 import copy
 import fcntl
+import hashlib
 import itertools
 import json
 import os
@@ -27,6 +28,7 @@ from megaweave.sharding import ExpertShard
 VERSION = 2
 # What a finetune.json without a version means by the settings that it lacks.
 _FIRST_VERSION = {"lora": None, "quantize": None, "precision": None, "held_out": 0, "chat": False}
+_KEEP = "keep"
 
 
 def own(tensor: Tensor) -> Tensor:
@@ -67,19 +69,40 @@ def claiming(output: Path, rank: int) -> Iterator[None]:
         yield
 
 
-def _sync(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
+def _sync(*paths: Path) -> None:
+    for path in paths:
         with _opened(path) as descriptor:
             os.fsync(descriptor)
 
 
-def _remove_replaced(old: Path, new: Path) -> None:
-    """Deletes from `old` the files that `new` has too."""
+def keep(folder: Path) -> None:
+    """Stops the checkpoint's own run from replacing it."""
+    if os.access(folder, os.W_OK):
+        (folder / _KEEP).touch()
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    """Of the files that one can edit."""
+    return {
+        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        for path in sorted(folder.rglob("*"))
+        if path.suffix in (".json", ".jinja", ".md", ".txt") and path.is_file()
+    }
+
+
+def _remove_replaced(old: Path, new: Path, written: dict[str, str]) -> None:
+    """Deletes from `old` the files that `new` has too, but for edits that `new` lacks."""
+    carried = _digests(new)
+    edited = {
+        old / name
+        for name, digest in _digests(old).items()
+        if digest not in (written.get(name, digest), carried.get(name))
+    }
     # Without this file, a folder that is half deleted does not pass for a checkpoint.
     (old / "finetune.json").unlink(missing_ok=True)
     for path in (*sorted(new.rglob("*"), reverse=True), new):
         twin = old / path.relative_to(new)
-        if path.is_file():
+        if path.is_file() and twin not in edited:
             twin.unlink(missing_ok=True)
         elif twin.is_dir() and not any(twin.iterdir()):
             twin.rmdir()
@@ -194,20 +217,25 @@ class Checkpoints:
         return next(path for path in paths if not os.path.lexists(path))
 
     def _is_disposable(self, folder: Path, state: dict[str, Any]) -> bool:
-        """A checkpoint is the user's once it has been kept, moved, renamed or made read-only."""
+        """A checkpoint is the user's once it has been kept, moved, linked or made read-only."""
+        links = (each for each in self.output.iterdir() if each.is_symlink())
         return (
-            not (self.keeps_all or state.get("kept"))
+            not (self.keeps_all or state.get("kept") or (folder / _KEEP).exists())
+            and all(each == self.latest or Path(os.path.realpath(each)) != folder for each in links)
             and folder.parent == self.output.resolve()
             and folder.name in (state.get("folder", f"step-{state['step']}"), self.latest.name)
-            and bool(folder.stat().st_mode & stat.S_IWUSR)
+            and all(
+                each.stat().st_mode & stat.S_IWUSR for each in (folder, folder / "finetune.json")
+            )
         )
 
     def _publish(self, state: dict[str, Any]) -> None:
         """Makes the draft the newest checkpoint, in the place of the one before."""
         folder = self._free_path(state["step"])
         record = {"version": VERSION, "folder": folder.name, "kept": self.keeps_all, **state}
+        record["files"] = _digests(self.draft)
         (self.draft / "finetune.json").write_text(json.dumps(record))
-        _sync(self.draft)
+        _sync(*self.draft.rglob("*"), self.draft)
         previous = self.newest.resolve()
         before = _read(previous) if (previous / "finetune.json").exists() else {}
         is_disposable = before and self._is_disposable(previous, before)
@@ -217,6 +245,7 @@ class Checkpoints:
             # A copy has made a folder of the link.
             previous = self.latest.rename(self._free_path(before["step"]))
         (folder / "latest").replace(self.latest)
+        _sync(self.output)
         self.newest = folder
         if is_disposable:
-            _remove_replaced(previous, folder)
+            _remove_replaced(previous, folder, before.get("files", {}))

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from megaweave import hf
 from megaweave.cli import _job
-from megaweave.cli._tuning import data, memory
+from megaweave.cli._tuning import bases, data, memory
 from megaweave.cli._tuning.checkpoints import Checkpoints, claiming, own
 from megaweave.cli._tuning.stops import deferring_stops
 from megaweave.hf._families import find_experts, parameter_names
@@ -81,12 +81,6 @@ def _check_room(options: argparse.Namespace, length: int, ranks: int) -> int:
     return needed
 
 
-def _link_to_base(options: argparse.Namespace) -> str | None:
-    """An adapter's base may be another run's `latest`, which moves on."""
-    path = os.path.normpath(options.model)
-    return path if options.lora and os.path.islink(path) else None
-
-
 def _load(options: argparse.Namespace, group: _job.Group, resumed: str | None) -> Any:
     torch.manual_seed(options.seed)
     model = _job.load_model(options, group, None if options.lora else resumed)
@@ -97,10 +91,7 @@ def _load(options: argparse.Namespace, group: _job.Group, resumed: str | None) -
     if options.lora:
         model = _add_adapter(model, options)
         if os.path.exists(options.model):
-            # A file's link may lead into a cache, whose names say nothing.
-            is_followed = _link_to_base(options) and os.path.isdir(options.model)
-            name = (os.path.realpath if is_followed else os.path.abspath)(options.model)
-            model.peft_config["default"].base_model_name_or_path = name
+            model.peft_config["default"].base_model_name_or_path = options.model
         if resumed:
             # PEFT would look for it on the Hub.
             if not os.path.exists(file := os.path.join(resumed, "adapter_model.safetensors")):
@@ -149,7 +140,6 @@ def _settle(options: argparse.Namespace, text: str, ranks: int, before: dict[str
     held_out = before.get("held_out", 0.05) if options.held_out is None else options.held_out
     return settings | {
         "ranks": ranks,
-        "base": os.readlink(link) if (link := _link_to_base(options)) else None,
         "text": hashlib.sha256(text.encode()).hexdigest()[:16],
         # A run that began by learning chats as raw text goes on so.
         "chat": before.get("chat", data.is_chat(options.data, text)),
@@ -178,6 +168,10 @@ def _train(options: argparse.Namespace, text: str, group: _job.Group) -> None:
     if done >= options.steps:
         say(f"{checkpoints.newest} has had {done} steps already; raise --steps for more")
         return
+    if options.lora:
+        options.model, settings["base"] = bases.settle(
+            options.model, checkpoints.newest if done else None, before.get("base")
+        )
     resumed = str(checkpoints.newest) if done else None
     tokenizer, length = hf.load_tokenizer(resumed or options.model), options.sequence_length
     if settings["chat"]:
