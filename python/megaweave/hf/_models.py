@@ -64,7 +64,7 @@ def _is_adapter(source: Source) -> bool:
     )
 
 
-def _base_of_adapter(source: Source) -> str | None:
+def base_of_adapter(source: Source) -> str | None:
     """The model that a folder's PEFT adapter was made for."""
     if not _is_adapter(source):
         return None
@@ -124,7 +124,7 @@ def load(
         slices, experts = placement_for(ep_group), None
     else:
         slices, experts = None, ep_group
-    if base := _base_of_adapter(name_or_path):
+    if base := base_of_adapter(name_or_path):
         options |= {"quantize": quantize, "precision": precision, "placement": placement}
         result = _adapt(load(base, ep_group, **options), name_or_path)
     else:
@@ -145,7 +145,7 @@ def load(
 def load_tokenizer(name_or_path: Source, **options: Any) -> Any:
     """The tokenizer and chat template of what `load` reads."""
     if not Path(name_or_path, "tokenizer_config.json").exists():
-        name_or_path = _base_of_adapter(name_or_path) or name_or_path
+        name_or_path = base_of_adapter(name_or_path) or name_or_path
     name_or_path, is_gguf = _locate(name_or_path, options)
     if is_gguf:
         from ._gguf.tokenizer import load_tokenizer
@@ -161,7 +161,7 @@ def load_tokenizer(name_or_path: Source, **options: Any) -> Any:
 def load_configs(name_or_path: Source) -> tuple[Any, GenerationConfig]:
     """Those of the model that `load` would give, and of its `generate`."""
     options: dict[str, Any] = {}
-    name_or_path, is_gguf = _locate(_base_of_adapter(name_or_path) or name_or_path, options)
+    name_or_path, is_gguf = _locate(base_of_adapter(name_or_path) or name_or_path, options)
     if is_gguf:
         from ._gguf.config import read_config, read_generation_config
         from ._gguf.file import File

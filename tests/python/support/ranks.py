@@ -21,7 +21,6 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import threading
@@ -75,7 +74,6 @@ def _end_with_parent():
 def _serve(rank, size, store, environment, pipe):
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
     import torch

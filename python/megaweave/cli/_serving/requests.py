@@ -25,7 +25,7 @@ _COMPLETING = _SHARED | {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
 }
-FIELDS = {
+_FIELDS = {
     "chat": _COMPLETING
     | {"messages": list, "tools": list, "max_completion_tokens": _COUNT}
     | {"logit_bias": dict, "chat_template_kwargs": dict},
@@ -85,7 +85,7 @@ def _check_messages(messages: list[Any], others: tuple[str, ...] = ()) -> None:
         _check_field("a message", message, dict)
         if "role" in message:
             _check_content(message.get("content") or "")
-        elif index and message.get("type") in others:
+        elif message.get("type") in others:
             _check_content(message.get("output", ""))
         else:
             raise ValueError(f"message {index} has no role")
@@ -131,8 +131,8 @@ def check(kind: str, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
     if _REQUIRED[kind] not in body:
         raise ValueError(f"the request has no {_REQUIRED[kind]}")
     for name, value in body.items():
-        _check_field(name, value, FIELDS[kind].get(name))
-    body = {name: value for name, value in body.items() if name in FIELDS[kind]}
+        _check_field(name, value, _FIELDS[kind].get(name))
+    body = {name: value for name, value in body.items() if name in _FIELDS[kind]}
 
     _check_messages(body.get("messages", []))
     if isinstance(items := body.get("input"), list):

@@ -22,8 +22,6 @@ from megaweave.cli._serving.generation import generate
 from megaweave.hf._models import load_configs
 
 _ranks_to_end = contextlib.ExitStack()
-# transformers' limit for an answer, unless the request has one or the model has a higher one.
-_MAX_TOKENS = 1024
 
 
 class _Loader(ModelLoader):
@@ -72,9 +70,8 @@ class _Handler:
         body["generation_config"] = json.dumps(settings)
         edit: answers.Edit = answers.Cutter(settings["stops"], settings["is_parsed"])
         if self._kind == "response":
-            usual = max(_MAX_TOKENS, engine.generation_config.max_new_tokens or 0)
-            limit = body.get("max_output_tokens", settings.get("max_new_tokens", usual))
-            edit = partial(answers.mark_truncation, limit)
+            call = self._inner._build_generation_kwargs(body, engine.generation_config)
+            edit = partial(answers.mark_truncation, call["max_new_tokens"])
         response = await self._inner.handle_request(body, request_id)
         if body.get("stream"):
             response.body_iterator = answers.edited(response.body_iterator, edit)

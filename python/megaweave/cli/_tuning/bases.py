@@ -1,11 +1,11 @@
 """Keeps an adapter with the weights that it is trained on, although paths and links move."""
 
 import hashlib
-import json
 import os
 from pathlib import Path
 
 from megaweave.cli._tuning.checkpoints import keep
+from megaweave.hf._models import base_of_adapter
 
 _PIECES, _PIECE_BYTES = 256, 4096
 
@@ -35,9 +35,10 @@ def _lasting_name(model: str) -> str:
 def settle(model: str, resumed: Path | None, fingerprint: str | None) -> tuple[str, str | None]:
     """Returns the name to load the base by, and its fingerprint, which a resumed run gives."""
     name = _lasting_name(model)
-    if resumed and fingerprint and _fingerprint(name) != fingerprint:
-        name = json.loads((resumed / "adapter_config.json").read_text())["base_model_name_or_path"]
-        if _fingerprint(name) != fingerprint:
+    found = _fingerprint(name)
+    if resumed and fingerprint and found != fingerprint:
+        name = base_of_adapter(resumed) or name
+        if (found := _fingerprint(name)) != fingerprint:
             raise ValueError(
                 f"{resumed} was trained on weights that {name} no longer holds. Restore them, or "
                 "choose a new --output"
@@ -46,4 +47,4 @@ def settle(model: str, resumed: Path | None, fingerprint: str | None) -> tuple[s
         if Path(name).name == "latest":
             raise ValueError(f"its own run would replace {name}: rename that folder first")
         keep(Path(name))
-    return name, _fingerprint(name)
+    return name, found

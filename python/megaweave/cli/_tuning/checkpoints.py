@@ -81,22 +81,30 @@ def keep(folder: Path) -> None:
         (folder / _KEEP).touch()
 
 
+def _digest(file: Path) -> str:
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
 def _digests(folder: Path) -> dict[str, str]:
     """Of the files that one can edit."""
     return {
-        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        str(path.relative_to(folder)): _digest(path)
         for path in sorted(folder.rglob("*"))
         if path.suffix in (".json", ".jinja", ".md", ".txt") and path.is_file()
     }
 
 
-def _remove_replaced(old: Path, new: Path, written: dict[str, str]) -> None:
-    """Deletes from `old` the files that `new` has too, but for edits that `new` lacks."""
-    carried = _digests(new)
+def _remove_replaced(
+    old: Path, new: Path, written: dict[str, str], carried: dict[str, str]
+) -> None:
+    """Deletes from `old` the files that `new` has too, but for edits that `new` lacks.
+
+    `written` and `carried` are the digests with which the two were saved.
+    """
     edited = {
         old / name
-        for name, digest in _digests(old).items()
-        if digest not in (written.get(name, digest), carried.get(name))
+        for name, digest in written.items()
+        if (old / name).is_file() and _digest(old / name) not in (digest, carried.get(name))
     }
     # Without this file, a folder that is half deleted does not pass for a checkpoint.
     (old / "finetune.json").unlink(missing_ok=True)
@@ -248,4 +256,4 @@ class Checkpoints:
         _sync(self.output)
         self.newest = folder
         if is_disposable:
-            _remove_replaced(previous, folder, before.get("files", {}))
+            _remove_replaced(previous, folder, before.get("files", {}), record["files"])
